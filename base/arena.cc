@@ -1,0 +1,107 @@
+#include "base/arena.h"
+
+#include <algorithm>
+#include <cstring>
+#include <iterator>
+
+namespace shardattn {
+namespace {
+
+// The widest load that a kernel makes.
+constexpr size_t kVectorBytes = 16;
+
+size_t Padded(size_t size) { return (size + Arena::kAlignment - 1) / Arena::kAlignment * Arena::kAlignment; }
+
+}  // namespace
+
+Buffer& Buffer::operator=(Buffer&& other) noexcept {
+  std::swap(arena_, other.arena_);
+  std::swap(bytes_, other.bytes_);
+  return *this;
+}
+
+Buffer::~Buffer() {
+  if (arena_) arena_->Free(bytes_);
+}
+
+absl::Cord Buffer::ToCord() && {
+  const absl::string_view view(reinterpret_cast<const char*>(data()), size());
+  return absl::MakeCordFromExternal(view, [owner = std::move(*this)] {});
+}
+
+StatusOr<std::shared_ptr<Arena>> Arena::Create(size_t size) {
+  ASSIGN_OR_RETURN(Mapping mapping, Mapping::Anonymous(size));
+  return std::make_shared<Arena>(std::move(mapping));
+}
+
+Arena::Arena(Mapping mapping) : mapping_(std::move(mapping)) { free_[0] = memory().size(); }
+
+StatusOr<Buffer> Arena::Allocate(size_t size) {
+  if (size == 0) return Buffer();
+  const size_t padded = Padded(size);
+  const std::scoped_lock lock(mutex_);
+  const auto range = std::ranges::find_if(free_, [&](const auto& free) { return free.second >= padded; });
+  if (range == free_.end()) {
+    return Error(StatusCode::kResourceExhausted, "no room for ", size, " more bytes of tensors: ", used_,
+                 " of the ", memory().size(),
+                 " buffer bytes are in use; retry when fewer calls are in flight");
+  }
+  const auto [offset, free_size] = *range;
+  free_.erase(range);
+  if (free_size > padded) free_[offset + padded] = free_size - padded;
+  used_ += padded;
+  return Buffer(shared_from_this(), memory().subspan(offset, size));
+}
+
+void Arena::Free(std::span<std::byte> bytes) {
+  const size_t offset = bytes.data() - memory().data();
+  size_t size = Padded(bytes.size());
+  const std::scoped_lock lock(mutex_);
+  used_ -= size;
+  auto next = free_.lower_bound(offset);
+  if (next != free_.end() && next->first == offset + size) {
+    size += next->second;
+    next = free_.erase(next);
+  }
+  if (next != free_.begin() && std::prev(next)->first + std::prev(next)->second == offset) {
+    std::prev(next)->second += size;
+  } else {
+    free_.emplace_hint(next, offset, size);
+  }
+}
+
+StatusOr<Buffer> Arena::Gather(const absl::Cord& bytes) {
+  ASSIGN_OR_RETURN(Buffer buffer, Allocate(bytes.size()));
+  CopyTo(bytes, buffer.data());
+  return buffer;
+}
+
+StatusOr<absl::Cord> Arena::Stage(const absl::Cord& bytes) {
+  if (const auto flat = bytes.TryFlat()) {
+    const size_t offset =
+        reinterpret_cast<uintptr_t>(flat->data()) - reinterpret_cast<uintptr_t>(memory().data());
+    if (offset < memory().size() && offset % kVectorBytes == 0) return bytes;
+  }
+  ASSIGN_OR_RETURN(Buffer buffer, Gather(bytes));
+  return std::move(buffer).ToCord();
+}
+
+size_t Arena::used() const {
+  const std::scoped_lock lock(mutex_);
+  return used_;
+}
+
+void CopyTo(const absl::Cord& bytes, void* to) {
+  auto* next = static_cast<char*>(to);
+  for (const absl::string_view chunk : bytes.Chunks()) next = std::ranges::copy(chunk, next).out;
+}
+
+const std::byte* FlatData(const absl::Cord& bytes) {
+  return reinterpret_cast<const std::byte*>(bytes.TryFlat().value().data());
+}
+
+absl::Cord Borrow(const void* data, size_t size) {
+  return absl::MakeCordFromExternal({static_cast<const char*>(data), size}, [] {});
+}
+
+}  // namespace shardattn

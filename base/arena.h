@@ -1,0 +1,81 @@
+// A fixed budget of memory for the tensors of calls in flight.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "absl/container/btree_map.h"
+#include "absl/strings/cord.h"
+#include "base/mapping.h"
+#include "base/status.h"
+
+namespace shardattn {
+
+class Arena;
+
+// Bytes lent by an arena. They go back when the buffer, or the last cord made of it, is destroyed.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(Buffer&& other) noexcept = default;
+  Buffer& operator=(Buffer&& other) noexcept;
+  ~Buffer();
+
+  std::byte* data() const { return bytes_.data(); }
+  size_t size() const { return bytes_.size(); }
+
+  // Copies nothing.
+  absl::Cord ToCord() &&;
+
+ private:
+  friend Arena;
+  Buffer(std::shared_ptr<Arena> arena, std::span<std::byte> bytes)
+      : arena_(std::move(arena)), bytes_(bytes) {}
+
+  std::shared_ptr<Arena> arena_;
+  std::span<std::byte> bytes_;
+};
+
+// Deals out one mapping, lowest address first, so that a light load keeps reusing the same cache lines.
+// Lives until its last buffer is gone. Thread-safe.
+class Arena : public std::enable_shared_from_this<Arena> {
+ public:
+  static constexpr size_t kAlignment = 256;
+
+  static StatusOr<std::shared_ptr<Arena>> Create(size_t size);
+  explicit Arena(Mapping mapping);
+
+  // RESOURCE_EXHAUSTED if there is no room now.
+  StatusOr<Buffer> Allocate(size_t size);
+
+  // A copy of `bytes` in one piece.
+  StatusOr<Buffer> Gather(const absl::Cord& bytes);
+
+  // The same bytes in one aligned piece of this arena: `bytes` itself if it already is one, or else a copy.
+  StatusOr<absl::Cord> Stage(const absl::Cord& bytes);
+
+  std::span<std::byte> memory() const { return mapping_.bytes(); }
+  size_t used() const;
+
+ private:
+  friend Buffer;
+  void Free(std::span<std::byte> bytes);
+
+  const Mapping mapping_;
+  mutable std::mutex mutex_;
+  absl::btree_map<size_t, size_t> free_;  // Offset to size. No two ranges touch.
+  size_t used_ = 0;
+};
+
+// Copies all of `bytes` to `to`.
+void CopyTo(const absl::Cord& bytes, void* to);
+
+// The first byte of a cord that is in one piece, such as the result of Arena::Stage().
+const std::byte* FlatData(const absl::Cord& bytes);
+
+// A cord that refers to memory which the caller keeps alive.
+absl::Cord Borrow(const void* data, size_t size);
+
+}  // namespace shardattn
