@@ -1,0 +1,130 @@
+#include "kernels/cpu/cpu_device.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/cores.h"
+#include "base/mapping.h"
+#include "kernels/cpu/attend.h"
+#include "kernels/cpu/merge.h"
+#include "kernels/cpu/work_queue.h"
+
+namespace shardattn::cpu {
+namespace {
+
+// Threads take shares as they come free, so several shares each even out cores that are busy or slow.
+constexpr int kSharesPerThread = 4;
+
+// Less work than this is not worth waking another thread for.
+constexpr int kMinShareTiles = 16;
+constexpr int64_t kMergeShareValues = 1 << 17;
+
+class CpuPool final : public Pool {
+ public:
+  CpuPool(const PoolShape& shape, Mapping pages, WorkQueue& queue, int forced_workers,
+          std::atomic<size_t>& pool_bytes)
+      : Pool(shape),
+        pages_(std::move(pages)),
+        queue_(queue),
+        forced_workers_(forced_workers),
+        pool_bytes_(pool_bytes) {
+    pool_bytes_ += shape.bytes();
+  }
+  ~CpuPool() override { pool_bytes_ -= shape().bytes(); }
+
+  Status Append(std::span<const TileWrite> writes) override {
+    queue_.Add(std::ssize(writes), [this, writes = std::vector(writes.begin(), writes.end())](int64_t i) {
+      WriteTile(pages_.bytes().data(), shape(), writes[i]);
+    });
+    return absl::OkStatus();
+  }
+
+  Status Attend(const Batch& batch, std::span<const CallIo> calls) override {
+    const PlanOptions options{
+        .kv_heads = shape().kv_heads,
+        .block_rows = kBlockRows,
+        .workers = forced_workers_ > 0 ? forced_workers_ : kSharesPerThread * queue_.threads(),
+        .min_share = forced_workers_ > 0 ? 1 : kMinShareTiles};
+    Plan plan = MakePlan(batch, batch.entries, options);
+    const size_t scratch_rows = plan.scratch_rows;
+    const auto launch = std::make_shared<Launch>(
+        Launch{.pool = pages_.bytes().data(),
+               .shape = shape(),
+               .batch = batch,
+               .heads = {batch.query_heads, shape().kv_heads},
+               .calls = {calls.begin(), calls.end()},
+               .plan = std::move(plan),
+               .scratch_values = std::vector<float>(scratch_rows * shape().value_dim),
+               .scratch_masses = std::vector<Mass>(scratch_rows)});
+    queue_.Add(launch->plan.workers, [launch](int64_t worker) {
+      for (int64_t i = worker; i != WorkItem::kNone; i = launch->plan.items[i].next)
+        AttendItem(*launch, launch->plan.items[i]);
+    });
+    queue_.Add(std::ssize(launch->plan.joins),
+               [launch](int64_t i) { JoinSplits(*launch, launch->plan.joins[i]); });
+    return absl::OkStatus();
+  }
+
+ private:
+  const Mapping pages_;
+  WorkQueue& queue_;
+  const int forced_workers_;
+  std::atomic<size_t>& pool_bytes_;
+};
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const DeviceOptions& options)
+      : forced_workers_(options.workers), queue_(options.threads > 0 ? options.threads : UsableCores()) {}
+
+  std::string name() const override { return absl::StrCat("cpu (", queue_.threads(), " threads)"); }
+  bool is_gpu() const override { return false; }
+
+  DeviceRates rates() const override {
+    return {.bytes_per_second = 5e9 * queue_.threads(), .flops_per_second = 50e9 * queue_.threads()};
+  }
+
+  StatusOr<std::unique_ptr<Pool>> CreatePool(const PoolShape& shape) override {
+    // Pages take up RAM only as they fill, so the kernel would grant any size now and kill the process later.
+    const size_t ram = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    const size_t taken = pool_bytes_;
+    if (taken + shape.bytes() > ram) {
+      return Error(StatusCode::kResourceExhausted, "cannot allocate ", shape.bytes(),
+                   " bytes: the machine has ", ram, ", of which other caches take ", taken);
+    }
+    ASSIGN_OR_RETURN(Mapping pages, Mapping::Anonymous(shape.bytes()));
+    return std::make_unique<CpuPool>(shape, std::move(pages), queue_, forced_workers_, pool_bytes_);
+  }
+
+  StatusOr<std::unique_ptr<Pin>> PinHostMemory(std::span<std::byte> /*memory*/) override {
+    return std::make_unique<Pin>();
+  }
+
+  Status Merge(const MergeJob& job) override {
+    const int64_t share = CeilDiv<int64_t>(kMergeShareValues, job.dim * std::ssize(job.states));
+    queue_.Add(CeilDiv(job.rows, share),
+               [job, share](int64_t i) { MergeRows(job, i * share, std::min(share, job.rows - i * share)); });
+    return absl::OkStatus();
+  }
+
+  void WhenDone(Executor& executor, absl::AnyInvocable<void(Status)> done) override {
+    queue_.Add(1, [&executor, done = std::move(done)](int64_t /*index*/) mutable {
+      executor.Post([done = std::move(done)]() mutable { done(absl::OkStatus()); });
+    });
+  }
+
+ private:
+  const int forced_workers_;
+  std::atomic<size_t> pool_bytes_ = 0;
+  WorkQueue queue_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> OpenDevice(const DeviceOptions& options) {
+  return std::make_unique<CpuDevice>(options);
+}
+
+}  // namespace shardattn::cpu

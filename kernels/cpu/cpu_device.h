@@ -1,0 +1,11 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/device.h"
+
+namespace shardattn::cpu {
+
+std::unique_ptr<Device> OpenDevice(const DeviceOptions& options);
+
+}  // namespace shardattn::cpu

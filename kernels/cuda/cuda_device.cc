@@ -1,0 +1,133 @@
+#include "kernels/cuda/cuda_device.h"
+
+#include <mutex>
+#include <vector>
+
+#include "kernels/cuda/cuda_pool.h"
+#include "kernels/cuda/gpu.h"
+
+namespace shardattn::cuda {
+namespace {
+
+constexpr int kMaxWorkersPerMultiprocessor = 4;
+
+StatusOr<Gpu> OpenGpu(int index, const DeviceOptions& options) {
+  Gpu gpu;
+  gpu.index = index;
+  RETURN_IF_ERROR(gpu.Select());
+  cudaDeviceProp properties{};
+  RETURN_IF_ERROR(ToStatus(cudaGetDeviceProperties(&properties, index), "describe the GPU"));
+  gpu.name = absl::StrCat("cuda:", index, " (", properties.name, ")");
+  cudaFuncAttributes attributes{};
+  if (cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(
+                                             BFloat16DecodeKernel(kMaxHeadDim, 0).function)) != cudaSuccess) {
+    return Error(StatusCode::kFailedPrecondition, "this build has no kernels for sm_", properties.major,
+                 properties.minor, "; for sm_80 and later, build with CUDAARCHS=", properties.major,
+                 properties.minor);
+  }
+  gpu.multiprocessors = properties.multiProcessorCount;
+  gpu.forced_workers = options.workers;
+  gpu.max_workers = kMaxWorkersPerMultiprocessor * gpu.multiprocessors;
+
+  ASSIGN_OR_RETURN(gpu.stream, CreateStream());
+  // What counts is what the kernels were compiled for: older code does not wait for its predecessor.
+  gpu.queue = {gpu.stream.get(), attributes.ptxVersion >= 90};
+
+  const size_t rows = size_t{2} * gpu.max_workers * kMaxBlockRows;
+  const size_t value_bytes = rows * kMaxHeadDim * sizeof(float);
+  ASSIGN_OR_RETURN(gpu.scratch_memory, AllocateDeviceMemory(value_bytes + rows * sizeof(Mass)));
+  gpu.scratch = {reinterpret_cast<float*>(gpu.scratch_memory.get()),
+                 reinterpret_cast<Mass*>(gpu.scratch_memory.get() + value_bytes)};
+  return gpu;
+}
+
+class HostPin final : public Pin {
+ public:
+  explicit HostPin(std::byte* memory) : memory_(memory) {}
+
+ private:
+  std::unique_ptr<std::byte, Destroyer<cudaHostUnregister>> memory_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(Gpu gpu) : gpu_(std::move(gpu)) {}
+
+  cudaStream_t stream() const { return gpu_.queue.stream; }
+
+  std::string name() const override { return gpu_.name; }
+  bool is_gpu() const override { return true; }
+
+  DeviceRates rates() const override {
+    return {.bytes_per_second = 23e9 * gpu_.multiprocessors,
+            .flops_per_second = 1.8e12 * gpu_.multiprocessors};
+  }
+
+  StatusOr<std::unique_ptr<Pool>> CreatePool(const PoolShape& shape) override {
+    return cuda::CreatePool(gpu_, shape);
+  }
+
+  StatusOr<std::unique_ptr<Pin>> PinHostMemory(std::span<std::byte> memory) override {
+    RETURN_IF_ERROR(gpu_.Select());
+    RETURN_IF_ERROR(
+        ToStatus(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped), "pin host memory"));
+    return std::make_unique<HostPin>(memory.data());
+  }
+
+  Status Merge(const MergeJob& job) override {
+    RETURN_IF_ERROR(gpu_.Select());
+    return ToStatus(LaunchMerge(gpu_.queue, job), "start a merge");
+  }
+
+  // Polling answers tens of microseconds sooner than a host callback or a blocking wait.
+  void WhenDone(Executor& executor, absl::AnyInvocable<void(Status)> done) override {
+    executor.PollUntil([this, event = RecordEvent(), done = std::move(done)]() mutable {
+      if (!event.ok()) {
+        done(event.status());
+        return true;
+      }
+      const cudaError_t state = cudaEventQuery(event->get());
+      if (state == cudaErrorNotReady) return false;
+      Recycle(*std::move(event));
+      done(ToStatus(state, "run a kernel"));
+      return true;
+    });
+  }
+
+ private:
+  StatusOr<Event> RecordEvent() {
+    RETURN_IF_ERROR(gpu_.Select());
+    ASSIGN_OR_RETURN(Event event, TakeEvent());
+    RETURN_IF_ERROR(ToStatus(cudaEventRecord(event.get(), stream()), "record an event"));
+    return event;
+  }
+
+  StatusOr<Event> TakeEvent() {
+    const std::scoped_lock lock(mutex_);
+    if (spare_events_.empty()) return CreateEvent();
+    Event event = std::move(spare_events_.back());
+    spare_events_.pop_back();
+    return event;
+  }
+
+  void Recycle(Event event) {
+    const std::scoped_lock lock(mutex_);
+    spare_events_.push_back(std::move(event));
+  }
+
+  const Gpu gpu_;
+  std::mutex mutex_;
+  std::vector<Event> spare_events_;
+};
+
+}  // namespace
+
+StatusOr<std::unique_ptr<Device>> OpenDevice(int index, const DeviceOptions& options) {
+  StatusOr<Gpu> gpu = OpenGpu(index, options);
+  if (!gpu.ok()) return Error(gpu.status().code(), "cannot use cuda:", index, ": ", gpu.status().message());
+  return std::make_unique<CudaDevice>(*std::move(gpu));
+}
+
+CUstream_st* StreamOf(Device& device) { return dynamic_cast<CudaDevice&>(device).stream(); }
+
+}  // namespace shardattn::cuda

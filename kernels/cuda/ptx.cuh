@@ -1,0 +1,132 @@
+// Typed names for the instructions that the kernels use. All exist from sm_80 on.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "kernels/types/dtype.h"
+
+namespace shardattn::cuda {
+
+inline constexpr int kWarpLanes = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+// See Queue::early_start. A block that never calls this allows it by ending.
+__device__ __forceinline__ void AllowNextKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Only a hint, and only from sm_90 on.
+__device__ __forceinline__ void PrefetchToL2([[maybe_unused]] const void* from,
+                                             [[maybe_unused]] uint32_t size) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size));
+#endif
+}
+
+// Starts copying 16 bytes to shared memory. Unless `read`, it writes zeros and leaves `from` untouched.
+// It takes no cache hint: ptxas 13.0 can turn one into an illegal instruction.
+__device__ __forceinline__ void CopyAsync(uint32_t to, const void* from, bool read) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies but the latest `kPending`.
+template <int kPending>
+__device__ __forceinline__ void AwaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8×8 matrices of 16-bit values. Lane l holds columns 2(l % 4) and 2(l % 4) + 1 of row l / 4 of each.
+struct Matrices {
+  uint32_t pairs[4];
+};
+
+// Lane l supplies the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ Matrices LoadMatrices(uint32_t row_address) {
+  Matrices m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.pairs[0]), "=r"(m.pairs[1]), "=r"(m.pairs[2]), "=r"(m.pairs[3])
+               : "r"(row_address)
+               : "memory");
+  return m;
+}
+
+__device__ __forceinline__ Matrices LoadMatricesTransposed(uint32_t row_address) {
+  Matrices m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.pairs[0]), "=r"(m.pairs[1]), "=r"(m.pairs[2]), "=r"(m.pairs[3])
+               : "r"(row_address)
+               : "memory");
+  return m;
+}
+
+__device__ __forceinline__ uint32_t TransposeMatrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// sum (16×8) += a (16×16) · b (16×8). Lane l holds columns 2(l % 4) and 2(l % 4) + 1 of the sum: in
+// sum[0] those of row l / 4, and in sum[1] those of row l / 4 + 8.
+template <DType kDType>
+__device__ __forceinline__ void MultiplyAdd(float (&sum)[2][2], const Matrices& a, const uint32_t (&b)[2]) {
+#define SHARDATTN_MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0][0]), "+f"(sum[0][1]), "+f"(sum[1][0]), "+f"(sum[1][1])   \
+      : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kDType == DType::kBFloat16) {
+    SHARDATTN_MMA("bf16");
+  } else {
+    SHARDATTN_MMA("f16");
+  }
+#undef SHARDATTN_MMA
+}
+
+// Rounds two values to the nearest finite ones of a 16-bit type.
+template <DType kDType>
+__device__ __forceinline__ uint32_t PackPair(float low, float high) {
+  uint32_t pair;
+  if constexpr (kDType == DType::kBFloat16) {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+__device__ __forceinline__ float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Combines a value over the lanes that differ only in the bits from `kLowestBit` up.
+template <int kLowestBit, class Combine>
+__device__ __forceinline__ float ReduceLanes(float value, Combine combine) {
+#pragma unroll
+  for (int bit = kLowestBit; bit < kWarpLanes; bit *= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, bit));
+  return value;
+}
+
+struct Max {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+struct Sum {
+  __device__ float operator()(float a, float b) const { return a + b; }
+};
+
+}  // namespace shardattn::cuda

@@ -1,0 +1,84 @@
+// The one interface in front of the CPU and CUDA backends.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/functional/any_invocable.h"
+#include "base/executor.h"
+#include "base/status.h"
+#include "kernels/batch.h"
+
+namespace shardattn {
+
+// The memory of one cache on one device. It must outlive the work queued on it, and not outlive its device.
+class Pool {
+ public:
+  explicit Pool(const PoolShape& shape) : shape_(shape) {}
+  virtual ~Pool() = default;
+
+  const PoolShape& shape() const { return shape_; }
+
+  // Queues writes, no two of which may touch the same slot.
+  virtual Status Append(std::span<const TileWrite> writes) = 0;
+
+  // Queues attention. Every query row gets an output and an LSE; one that sees no key gets 0 and -inf.
+  virtual Status Attend(const Batch& batch, std::span<const CallIo> calls) = 0;
+
+ private:
+  const PoolShape shape_;
+};
+
+// Keeps a range of host memory within a device's reach. It must not outlive its device.
+class Pin {
+ public:
+  virtual ~Pin() = default;
+};
+
+// Rough speeds, used only to cut long work into slices.
+struct DeviceRates {
+  double bytes_per_second;
+  double flops_per_second;
+};
+
+// Runs queued work in order. The memory that the work points to must stay until WhenDone() reports.
+// RESOURCE_EXHAUSTED leaves the device usable; INTERNAL does not.
+//
+// Pool::Append(), Pool::Attend() and Merge() must not be called concurrently. The rest is thread-safe.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual std::string name() const = 0;
+  virtual bool is_gpu() const = 0;
+  virtual DeviceRates rates() const = 0;
+
+  // Slots that were never written hold anything, and never reach a result.
+  virtual StatusOr<std::unique_ptr<Pool>> CreatePool(const PoolShape& shape) = 0;
+
+  virtual StatusOr<std::unique_ptr<Pin>> PinHostMemory(std::span<std::byte> memory) = 0;
+
+  // Queues merge_attn_states.
+  virtual Status Merge(const MergeJob& job) = 0;
+
+  // Calls `done` on `executor`, where this must be called, once everything queued so far has finished.
+  virtual void WhenDone(Executor& executor, absl::AnyInvocable<void(Status)> done) = 0;
+};
+
+struct DeviceOptions {
+  // CPU only: threads that compute, or 0 for one on each core that the process may use.
+  int threads = 0;
+
+  // How many workers the planner shares a batch among, or 0 for what suits the device.
+  // Changes where sequences are split, and so the speed and the last bits of a result.
+  int workers = 0;
+};
+
+// `name` is "cpu", "cuda:N", or "auto": the first GPU, or the CPU on a machine without one.
+StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& name, const DeviceOptions& options = {});
+
+// Whether the machine shows an NVIDIA GPU to this process, usable or not.
+bool GpuPresent();
+
+}  // namespace shardattn

@@ -1,0 +1,87 @@
+// Shares a ragged batch evenly among workers: thread blocks on a GPU, threads on a CPU.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/batch.h"
+
+namespace shardattn {
+
+// How query heads share KV heads: each of those serves `group` consecutive ones.
+struct Heads {
+  Heads() = default;
+  Heads(int32_t query_heads, int32_t kv_heads)
+      : count(query_heads), group(query_heads / kv_heads), reciprocal(CeilDiv(1 << 22, group)) {}
+
+  // index / group, for an index below group + 256. A GPU divides in some twenty instructions.
+  SHARDATTN_HOST_DEVICE int32_t GroupsIn(int32_t index) const { return index * reciprocal >> 22; }
+
+  int32_t count = 0;
+  int32_t group = 0;
+  int32_t reciprocal = 0;
+};
+
+// Query rows of one entry that read the same KV head. Row r of an entry is head r % group, within the group,
+// of its query r / group.
+struct RowBlock {
+  // The position of the block's `row`.
+  SHARDATTN_HOST_DEVICE int32_t Position(int32_t row, Heads heads) const {
+    return position + heads.GroupsIn(first_head + row);
+  }
+
+  // The index of the block's `row` in its call's [tokens, query heads] tensors.
+  SHARDATTN_HOST_DEVICE int64_t TensorRow(int32_t row, Heads heads) const {
+    const int32_t step = heads.GroupsIn(first_head + row);
+    return int64_t{token + step} * heads.count + ((kv_head - step) * heads.group + first_head + row);
+  }
+
+  int32_t token;       // Of the first row, in its call's tensors.
+  int32_t position;    // Of the first row.
+  int32_t first_head;  // Of the first row, within the group.
+  int32_t kv_head;
+  int32_t call;
+  int32_t rows;
+};
+
+// A block of rows against a run of tiles.
+struct WorkItem {
+  static constexpr int32_t kNone = -1;
+
+  RowBlock block;
+  int32_t first_tile;
+  int32_t tiles;
+  int32_t scratch_row;      // Where its partial states go, or kNone if the item finishes its rows.
+  int32_t next;             // The same worker's next item, or kNone.
+  int32_t next_first_tile;  // Lets the worker ask for that item and its tiles at the same time.
+};
+
+// A block whose tiles were shared out. Part p of row r is at scratch_row + p * block.rows + r.
+struct alignas(16) Join {
+  RowBlock block;
+  int32_t scratch_row;
+  int32_t parts;
+};
+
+struct Plan {
+  // Worker w starts at items[w].
+  std::vector<WorkItem> items;
+  int32_t workers = 0;
+
+  // At most one for each worker, with at most two parts for each worker in all.
+  std::vector<Join> joins;
+  int32_t scratch_rows = 0;
+};
+
+struct PlanOptions {
+  int32_t kv_heads;
+  int32_t block_rows;  // The most rows in a block.
+  int32_t workers;     // The most workers.
+  int32_t min_share;   // No worker is started for fewer tiles than this.
+};
+
+// Plans `entries`, which belong to `batch`. Tiles that a block's mask hides are left out.
+Plan MakePlan(const Batch& batch, std::span<const BatchEntry> entries, const PlanOptions& options);
+
+}  // namespace shardattn

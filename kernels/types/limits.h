@@ -1,0 +1,15 @@
+// The limits of the kernels.
+#pragma once
+
+#include <cstdint>
+
+namespace shardattn {
+
+// No position reaches this, so that the sum of two fits an int32.
+inline constexpr int32_t kMaxPosition = 1 << 30;
+
+inline constexpr int32_t kMaxHeads = 1024;
+inline constexpr int32_t kMaxHeadDim = 256;
+inline constexpr int32_t kMaxMergeStates = 128;
+
+}  // namespace shardattn

@@ -1,0 +1,73 @@
+#include "kernels/planner.h"
+
+#include <algorithm>
+#include <map>
+#include <random>
+
+#include "gtest/gtest.h"
+
+namespace shardattn {
+namespace {
+
+constexpr PlanOptions kGpu{.kv_heads = 8, .block_rows = 8, .workers = 264, .min_share = 1};
+
+Batch Decoding(const std::vector<int>& pages_of_each) {
+  Batch batch{.query_heads = 32, .mask = {}, .entries = {}, .tiles = {}};
+  for (const int pages : pages_of_each) {
+    batch.entries.push_back({.first_token = static_cast<int>(batch.entries.size()),
+                             .queries = {pages * kPageTokens, pages * kPageTokens + 1},
+                             .first_tile = static_cast<int>(batch.tiles.size()),
+                             .tiles = pages});
+    for (int page = 0; page < pages; ++page)
+      batch.tiles.emplace_back(page, PositionRange{page * kPageTokens, (page + 1) * kPageTokens});
+  }
+  return batch;
+}
+
+// The tiles, plus one for each item, of every worker.
+std::vector<int> Loads(const Plan& plan) {
+  std::vector<int> loads(plan.workers);
+  for (int worker = 0; worker < plan.workers; ++worker) {
+    for (int i = worker; i != WorkItem::kNone; i = plan.items[i].next)
+      loads[worker] += plan.items[i].tiles + 1;
+  }
+  return loads;
+}
+
+TEST(PlannerTest, RaggedBatchesAreCoveredOnceEvenlyAndWithinTheScratch) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 200; ++round) {
+    std::vector<int> pages(1 + random() % 80);
+    for (int& count : pages) count = static_cast<int>(random() % (random() % 8 == 0 ? 2048 : 16));
+    const Batch batch = Decoding(pages);
+    const Plan plan = MakePlan(batch, batch.entries, kGpu);
+
+    std::vector<int> reads(batch.tiles.size());
+    for (int worker = 0; worker < plan.workers; ++worker) {
+      for (int i = worker; i != WorkItem::kNone; i = plan.items[i].next) {
+        for (int tile = 0; tile < plan.items[i].tiles; ++tile)
+          reads[plan.items[i].first_tile + tile] += 1 << plan.items[i].block.kv_head;
+      }
+    }
+    ASSERT_EQ(std::ranges::count(reads, 0xFF), std::ssize(reads));
+    const double due = static_cast<double>(batch.tiles.size() + pages.size()) * kGpu.kv_heads / kGpu.workers;
+    ASSERT_LE(std::ranges::max(Loads(plan)), 1.09 * due + 2);
+    ASSERT_LE(plan.scratch_rows, 2 * kGpu.workers * 4);
+  }
+}
+
+TEST(PlannerTest, SequencesThatNearlyFitAreNotSplit) {
+  const Batch batch = Decoding(std::vector(64, 64));
+  EXPECT_TRUE(MakePlan(batch, batch.entries, kGpu).joins.empty());
+}
+
+TEST(PlannerTest, TilesBehindTheCausalMaskAreLeftOut) {
+  Batch batch = Decoding({100});
+  batch.entries[0].queries = {64, 65};
+  const Plan plan =
+      MakePlan(batch, batch.entries, {.kv_heads = 8, .block_rows = 8, .workers = 1, .min_share = 1});
+  EXPECT_EQ(Loads(plan), std::vector{8 * (2 + 1)});
+}
+
+}  // namespace
+}  // namespace shardattn
