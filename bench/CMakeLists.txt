@@ -1,0 +1,4 @@
+if(SHARDATTN_CUDA)
+  add_executable(gpu-kernels-bench gpu_kernels.cc)
+  target_link_libraries(gpu-kernels-bench PRIVATE shardattn_test_support shardattn_cuda)
+endif()

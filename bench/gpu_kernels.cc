@@ -1,0 +1,198 @@
+// Times the GPU kernels alone. docs/performance.md describes the workloads and the method.
+#include <functional>
+
+#include "bench/report.h"
+#include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/runtime.h"
+#include "tests/support/must.h"
+#include "tests/support/rig.h"
+
+namespace shardattn::bench {
+namespace {
+
+using testing::Must;
+using testing::Rig;
+
+constexpr DType kDType = DType::kBFloat16;
+constexpr int kDim = 128;
+
+// Launches take turns on inputs of this size in all, six times an H100's L2 cache.
+constexpr size_t kRotationBytes = 300'000'000;
+constexpr int kMinLaunches = 10;
+
+void Check(cudaError_t error) { Must(cuda::ToStatus(error, "run a benchmark")); }
+
+int Rotations(size_t bytes) { return static_cast<int>(CeilDiv(kRotationBytes, bytes)); }
+
+// Equal copies of a tensor in GPU memory.
+class Copies {
+ public:
+  Copies(size_t bytes, int count, const void* from = nullptr)
+      : bytes_(bytes), count_(count), memory_(Must(cuda::AllocateDeviceMemory(bytes * count))) {
+    Check(cudaMemset(memory_.get(), 0xFF, bytes * count));
+    for (int i = 0; from != nullptr && i < count; ++i)
+      Check(cudaMemcpy(at(i), from, bytes, cudaMemcpyDefault));
+    Check(cudaDeviceSynchronize());
+  }
+
+  std::byte* at(int launch) const { return memory_.get() + launch % count_ * bytes_; }
+  float* floats(int launch) const { return reinterpret_cast<float*>(at(launch)); }
+
+  HostTensor Read(int launch, const TensorShape& shape) const {
+    HostTensor tensor(shape);
+    Check(cudaMemcpy(tensor.mutable_view().data, at(launch), shape.bytes(), cudaMemcpyDefault));
+    return tensor;
+  }
+
+ private:
+  size_t bytes_;
+  int count_;
+  cuda::DeviceMemory memory_;
+};
+
+// The median time of a launch, over replays of a graph of launch(0) … launch(launches - 1).
+double Microseconds(Rig& rig, int launches, const std::function<void(int)>& launch) {
+  constexpr int kReplays = 21;
+  cudaStream_t stream = cuda::StreamOf(rig.device());
+  Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+  for (int i = 0; i < launches; ++i) launch(i);
+  cudaGraph_t graph = nullptr;
+  Check(cudaStreamEndCapture(stream, &graph));
+  const std::unique_ptr<CUgraph_st, cuda::Destroyer<cudaGraphDestroy>> graph_owner(graph);
+  cudaGraphExec_t replay = nullptr;
+  Check(cudaGraphInstantiate(&replay, graph));
+  const std::unique_ptr<CUgraphExec_st, cuda::Destroyer<cudaGraphExecDestroy>> replay_owner(replay);
+
+  std::vector<cuda::Event> ends;
+  for (int i = 0; i <= kReplays; ++i) {
+    Check(cudaGraphLaunch(replay, stream));
+    Check(cudaEventRecord(ends.emplace_back(Must(cuda::CreateEvent(cudaEventDefault))).get(), stream));
+  }
+  rig.Finish();
+  std::vector<double> times;
+  for (int i = 0; i < kReplays; ++i) {
+    float milliseconds = 0;
+    Check(cudaEventElapsedTime(&milliseconds, ends[i].get(), ends[i + 1].get()));
+    times.push_back(1e3 * milliseconds / launches);
+  }
+  return Percentile(times, 50);
+}
+
+// Tensors are cut from one random source at scattered offsets, which saves drawing gigabytes.
+class Source {
+ public:
+  TensorView Take(int tokens, int heads) {
+    const TensorShape shape{kDType, tokens, heads, kDim};
+    next_ = (next_ + 7'654'321) % (rows_.shape().tokens - shape.rows());
+    return {shape, rows_.tokens(next_, 0).data};
+  }
+
+ private:
+  const HostTensor rows_ = HostTensor::Random({kDType, 1'200'000, 1, kDim}, 1);
+  int64_t next_ = 0;
+};
+
+struct AttentionWorkload {
+  std::string name;
+  std::vector<std::pair<int, int>> sequences;  // How many, of what length.
+  int queries = 1;
+  int heads = 32;
+  int kv_heads = 8;
+};
+
+void TimeAttention(Rig& rig, Source& source, const AttentionWorkload& workload) {
+  std::vector<reference::Problem> problems;
+  size_t bytes = 0;
+  for (const auto& [count, length] : workload.sequences) {
+    for (int i = 0; i < count; ++i) {
+      problems.push_back({.q = source.Take(workload.queries, workload.heads),
+                          .position = length - workload.queries,
+                          .k = source.Take(length, workload.kv_heads),
+                          .v = source.Take(length, workload.kv_heads),
+                          .scale = 1 / std::sqrt(float{kDim})});
+      bytes += 2 * problems.back().k.shape.bytes();
+    }
+  }
+  const int layers = Rotations(bytes);
+  const int launches = layers * CeilDiv(kMinLaunches, layers);
+  testing::PagedBatch batch(rig, problems, layers);
+  const TensorShape shape = batch.out_shape(kDType);
+  const TensorShape lse_shape{DType::kFloat32, shape.tokens, shape.heads, 1};
+  const Copies q(shape.bytes(), launches, batch.Queries().data());
+  const Copies out(shape.bytes(), launches);
+  const Copies lse(lse_shape.bytes(), launches);
+  const auto launch = [&](int i) {
+    const CallIo call{q.at(i),
+                      out.at(i),
+                      lse.floats(i),
+                      static_cast<float>(problems[0].scale),
+                      static_cast<int16_t>(i % layers),
+                      kDType};
+    Must(batch.pool().Attend(batch.batch(), {&call, 1}));
+  };
+
+  launch(launches - 1);
+  rig.Finish();
+  const double error = Verified(
+      workload.name, batch.Compare({out.Read(launches - 1, shape), lse.Read(launches - 1, lse_shape)}).o);
+  PrintRow(workload.name, Microseconds(rig, launches, launch), error);
+}
+
+void TimeMerge(Rig& rig, Source& source, const std::string& name, int tokens, int count) {
+  constexpr int kHeads = 32;
+  const TensorShape shape{kDType, tokens, kHeads, kDim};
+  const TensorShape lse_shape{DType::kFloat32, tokens, kHeads, 1};
+  const int rotations = Rotations(count * shape.bytes());
+  std::vector<std::pair<Copies, Copies>> states;
+  std::vector<reference::State> exact;
+  for (int i = 0; i < count; ++i) {
+    const TensorView o = source.Take(tokens, kHeads);
+    const HostTensor lse = HostTensor::Random(lse_shape, i);
+    states.emplace_back(Copies(shape.bytes(), rotations, o.data),
+                        Copies(lse_shape.bytes(), rotations, lse.view().data));
+    exact.push_back({reference::Decode(o), reference::Decode(lse.view())});
+  }
+  const Copies out(shape.bytes(), rotations);
+  const Copies lse(lse_shape.bytes(), rotations);
+  const auto launch = [&](int i) {
+    MergeJob job{{}, kDType, shape.rows(), kDim, out.at(i), lse.floats(i), kDType};
+    for (const auto& [state_o, state_lse] : states)
+      job.states.push_back({state_o.at(i), state_lse.floats(i)});
+    Must(rig.device().Merge(job));
+  };
+
+  launch(0);
+  rig.Finish();
+  reference::ErrorMeter meter(kDType);
+  meter.Add(out.Read(0, shape).view(), reference::Merge(exact).o);
+  const double error = Verified(name, meter);
+  PrintRow(name, Microseconds(rig, rotations * CeilDiv(kMinLaunches, rotations), launch), error);
+}
+
+void Run(const std::function<bool(const std::string&)>& chosen) {
+  const AttentionWorkload workloads[] = {
+      {"decode/bf16/1x1k", {{1, 1024}}},
+      {"decode/bf16/1x8k", {{1, 8192}}},
+      {"decode/bf16/1x128k", {{1, 131072}}},
+      {"decode/bf16/8x4k", {{8, 4096}}},
+      {"decode/bf16/64x4k", {{64, 4096}}},
+      {"decode/bf16/512x256", {{512, 256}}},
+      {"decode/bf16/32x32k", {{32, 32768}}},
+      {"decode/bf16/skew", {{63, 512}, {1, 131072}}},
+      {"decode/bf16/mtp3", {{16, 32768}}, 3, 24, 4},
+  };
+  Rig rig("cuda:0");
+  Source source;
+  for (const AttentionWorkload& workload : workloads) {
+    if (chosen(workload.name)) TimeAttention(rig, source, workload);
+  }
+  for (const auto& [tokens, count] : {std::pair{64, 8}, {8192, 2}, {8192, 8}}) {
+    const std::string name = absl::StrCat("merge/t", tokens, "-n", count);
+    if (chosen(name)) TimeMerge(rig, source, name, tokens, count);
+  }
+}
+
+}  // namespace
+}  // namespace shardattn::bench
+
+int main(int argc, char** argv) { return shardattn::bench::Main(argc, argv, shardattn::bench::Run); }

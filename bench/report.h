@@ -1,0 +1,50 @@
+// How the benchmark programs choose and print their rows. bench/run.py reads what they print.
+#pragma once
+
+#include <algorithm>
+#include <cstdio>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "kernels/reference/reference.h"
+
+namespace shardattn::bench {
+
+// Sorts `values`.
+inline double Percentile(std::vector<double>& values, double percent) {
+  std::ranges::sort(values);
+  return values[static_cast<size_t>(static_cast<double>(values.size() - 1) * percent / 100)];
+}
+
+// A wrong answer is never timed.
+inline double Verified(const std::string& workload, const reference::ErrorMeter& meter) {
+  if (!meter.acceptable()) {
+    throw std::runtime_error(absl::StrFormat("%s is wrong: error %g against a rounding of %g", workload,
+                                             meter.error(), meter.rounding()));
+  }
+  return meter.error();
+}
+
+// `more` holds further JSON members, each with a comma before it.
+inline void PrintRow(const std::string& workload, double us, double error, const std::string& more = "") {
+  absl::PrintF("{\"workload\": \"%s\", \"us\": %.2f, \"error\": %.3g%s}\n", workload, us, error, more);
+  std::fflush(stdout);
+}
+
+// Runs `body` with the program's filter, a part of a workload's name, and returns the exit status.
+template <class Body>
+int Main(int argc, char** argv, Body body) {
+  try {
+    const std::string filter = argc > 1 ? argv[1] : "";
+    body([&filter](const std::string& workload) { return absl::StrContains(workload, filter); });
+    return 0;
+  } catch (const std::exception& failure) {
+    absl::FPrintF(stderr, "%s\n", failure.what());
+    return 1;
+  }
+}
+
+}  // namespace shardattn::bench
