@@ -34,7 +34,10 @@ StatusOr<std::shared_ptr<Arena>> Arena::Create(size_t size) {
   return std::make_shared<Arena>(std::move(mapping));
 }
 
-Arena::Arena(Mapping mapping) : mapping_(std::move(mapping)) { free_[0] = memory().size(); }
+Arena::Arena(Mapping mapping) : mapping_(std::move(mapping)) {
+  free_[0] = memory().size();
+  Adopt(memory());
+}
 
 StatusOr<Buffer> Arena::Allocate(size_t size) {
   if (size == 0) return Buffer();
@@ -76,12 +79,26 @@ StatusOr<Buffer> Arena::Gather(const absl::Cord& bytes) {
   return buffer;
 }
 
+void Arena::Adopt(std::span<const std::byte> memory) {
+  const auto start = reinterpret_cast<uintptr_t>(memory.data());
+  const std::scoped_lock lock(mutex_);
+  reached_[start + memory.size()] = start;
+}
+
+void Arena::Disown(std::span<const std::byte> memory) {
+  const std::scoped_lock lock(mutex_);
+  reached_.erase(reinterpret_cast<uintptr_t>(memory.data()) + memory.size());
+}
+
+bool Arena::Reaches(const void* data) const {
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const std::scoped_lock lock(mutex_);
+  const auto range = reached_.upper_bound(address);
+  return range != reached_.end() && range->second <= address && address % kVectorBytes == 0;
+}
+
 StatusOr<absl::Cord> Arena::Stage(const absl::Cord& bytes) {
-  if (const auto flat = bytes.TryFlat()) {
-    const size_t offset =
-        reinterpret_cast<uintptr_t>(flat->data()) - reinterpret_cast<uintptr_t>(memory().data());
-    if (offset < memory().size() && offset % kVectorBytes == 0) return bytes;
-  }
+  if (const auto flat = bytes.TryFlat(); flat && Reaches(flat->data())) return bytes;
   ASSIGN_OR_RETURN(Buffer buffer, Gather(bytes));
   return std::move(buffer).ToCord();
 }
@@ -102,6 +119,10 @@ const std::byte* FlatData(const absl::Cord& bytes) {
 
 absl::Cord Borrow(const void* data, size_t size) {
   return absl::MakeCordFromExternal({static_cast<const char*>(data), size}, [] {});
+}
+
+absl::Cord Share(const void* data, size_t size, std::shared_ptr<const void> owner) {
+  return absl::MakeCordFromExternal({static_cast<const char*>(data), size}, [owner = std::move(owner)] {});
 }
 
 }  // namespace shardattn

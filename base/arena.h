@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <vector>
 
 #include "absl/container/btree_map.h"
 #include "absl/strings/cord.h"
@@ -53,7 +54,15 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // A copy of `bytes` in one piece.
   StatusOr<Buffer> Gather(const absl::Cord& bytes);
 
-  // The same bytes in one aligned piece of this arena: `bytes` itself if it already is one, or else a copy.
+  // Counts other memory as good as the arena's own, until Disown(): its device can reach that too.
+  void Adopt(std::span<const std::byte> memory);
+  void Disown(std::span<const std::byte> memory);
+
+  // Whether `data` is aligned for a kernel, and in the arena or in memory that it has adopted.
+  bool Reaches(const void* data) const;
+
+  // The same bytes in one piece that the arena Reaches(): `bytes` itself if it already is one, or else a
+  // copy.
   StatusOr<absl::Cord> Stage(const absl::Cord& bytes);
 
   std::span<std::byte> memory() const { return mapping_.bytes(); }
@@ -67,6 +76,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   mutable std::mutex mutex_;
   absl::btree_map<size_t, size_t> free_;  // Offset to size. No two ranges touch.
   size_t used_ = 0;
+  absl::btree_map<uintptr_t, uintptr_t> reached_;  // End to start.
 };
 
 // Copies all of `bytes` to `to`.
@@ -77,5 +87,14 @@ const std::byte* FlatData(const absl::Cord& bytes);
 
 // A cord that refers to memory which the caller keeps alive.
 absl::Cord Borrow(const void* data, size_t size);
+
+// A cord that refers to memory and keeps its `owner` alive.
+absl::Cord Share(const void* data, size_t size, std::shared_ptr<const void> owner);
+
+template <class T>
+absl::Cord ToCord(std::vector<T> values) {
+  auto owner = std::make_shared<const std::vector<T>>(std::move(values));
+  return Share(owner->data(), owner->size() * sizeof(T), owner);
+}
 
 }  // namespace shardattn

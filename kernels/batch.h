@@ -13,10 +13,6 @@
 
 namespace shardattn {
 
-// A page holds the positions from one multiple of this to the next, in every layer, each in its own slot.
-inline constexpr int32_t kPageTokens = 64;
-inline constexpr int32_t kMaxPages = 1 << 26;
-
 // In memory a pool is [layer][page][KV head][K, then V]. These are its strides, in bytes.
 struct PoolStrides {
   // Where the keys of one head of one page start.
@@ -47,7 +43,7 @@ struct PoolShape {
   int32_t value_dim = 0;  // Of V and O. Likewise.
 };
 
-// Consecutive tokens within one page.
+// Consecutive tokens within one page, whose number is below 2^26.
 class alignas(8) Tile {
  public:
   Tile() = default;

@@ -1,5 +1,6 @@
 #include "kernels/reference/host_tensor.h"
 
+#include <algorithm>
 #include <random>
 
 #include "kernels/types/half.h"
@@ -11,10 +12,11 @@ HostTensor::HostTensor(const TensorShape& shape, float value) : shape_(shape), b
   for (int64_t row = 0; row < shape.rows(); ++row) SetRow(row, value);
 }
 
-HostTensor::HostTensor(TensorView from)
-    : shape_(from.shape),
-      bytes_(static_cast<const std::byte*>(from.data),
-             static_cast<const std::byte*>(from.data) + from.shape.bytes()) {}
+HostTensor HostTensor::CopyOf(TensorView from) {
+  HostTensor copy(from.shape);
+  copy.SetTokens(0, from);
+  return copy;
+}
 
 HostTensor HostTensor::Random(const TensorShape& shape, uint64_t seed, float deviation, float mean) {
   // The sum of four uniform numbers: several times faster than std::normal_distribution, and portable.
@@ -46,6 +48,11 @@ void HostTensor::Set(int64_t index, float value) {
 
 void HostTensor::SetRow(int64_t row, float value) {
   for (int64_t channel = 0; channel < shape_.dim; ++channel) Set(row * shape_.dim + channel, value);
+}
+
+void HostTensor::SetTokens(int64_t first, TensorView from) {
+  std::copy_n(static_cast<const std::byte*>(from.data), from.shape.bytes(),
+              bytes_.data() + first * shape_.token_bytes());
 }
 
 }  // namespace shardattn

@@ -13,7 +13,8 @@ class HostTensor {
  public:
   HostTensor() = default;
   explicit HostTensor(const TensorShape& shape, float value = 0);
-  explicit HostTensor(TensorView from);
+
+  static HostTensor CopyOf(TensorView from);
 
   // Close to normally distributed, and the same for the same seed on every machine.
   static HostTensor Random(const TensorShape& shape, uint64_t seed, float deviation = 1, float mean = 0);
@@ -22,6 +23,9 @@ class HostTensor {
   float Get(int64_t index) const;
   void Set(int64_t index, float value);
   void SetRow(int64_t row, float value);
+
+  // `from` has this tensor's type, heads and dim.
+  void SetTokens(int64_t first, TensorView from);
 
   const TensorShape& shape() const { return shape_; }
   int64_t size() const { return shape_.rows() * shape_.dim; }

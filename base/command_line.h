@@ -1,0 +1,32 @@
+// What the programs' main functions share.
+#pragma once
+
+#include <iostream>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/reflection.h"
+#include "absl/flags/usage.h"
+#include "base/status.h"
+
+namespace shardattn {
+
+template <class T>
+StatusOr<T> FlagBetween(const absl::Flag<T>& flag, T low, T high) {
+  const T value = absl::GetFlag(flag);
+  if (low <= value && value <= high) return value;
+  return Invalid("--", absl::GetFlagReflectionHandle(flag).Name(), " is ", absl::UnparseFlag<T>(value),
+                 "; it must be from ", absl::UnparseFlag<T>(low), " to ", absl::UnparseFlag<T>(high));
+}
+
+// Parses the flags, runs `body` and returns the exit status. Flags in a file named main.cc show in --help.
+inline int RunProgram(int argc, char** argv, const char* usage, Status (*body)()) {
+  absl::SetProgramUsageMessage(usage);
+  const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
+  const Status status =
+      arguments.size() > 1 ? Invalid("unexpected argument \"", arguments[1], "\"; see --help") : body();
+  if (!status.ok()) std::cerr << arguments[0] << ": " << status.message() << '\n';
+  return status.ok() ? 0 : 1;
+}
+
+}  // namespace shardattn

@@ -1,0 +1,56 @@
+// Tensors on their way through the service.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "absl/strings/cord.h"
+#include "kernels/types/tensor_view.h"
+
+namespace shardattn {
+
+// Its bytes may lie in many chunks, which copies and slices share. They number shape.bytes().
+struct Tensor {
+  Tensor Slice(int64_t first_token, int64_t tokens) const {
+    const size_t stride = shape.token_bytes();
+    return {{shape.dtype, tokens, shape.heads, shape.dim},
+            bytes.Subcord(first_token * stride, tokens * stride)};
+  }
+
+  void Append(const Tensor& more) {
+    shape = {more.shape.dtype, shape.tokens + more.shape.tokens, more.shape.heads, more.shape.dim};
+    bytes.Append(more.bytes);
+  }
+
+  TensorShape shape;
+  absl::Cord bytes;
+};
+
+constexpr TensorShape LseShape(const TensorShape& o) { return {DType::kFloat32, o.tokens, o.heads, 1}; }
+
+// An attention output, partial or whole, with its LSE: natural log, [tokens, heads], -inf for an empty row.
+struct AttentionState {
+  AttentionState Slice(int64_t first_token, int64_t tokens) const {
+    return {o.Slice(first_token, tokens), lse.Slice(first_token, tokens)};
+  }
+
+  void Append(const AttentionState& more) {
+    o.Append(more.o);
+    lse.Append(more.lse);
+  }
+
+  Tensor o;
+  Tensor lse;
+};
+
+// Memory into which a result can be written so that it needs no copying afterwards.
+struct Room {
+  std::span<std::byte> bytes;
+  std::shared_ptr<const void> owner;
+};
+
+// The room that O and its LSE take, one after the other.
+inline size_t LseOffset(const TensorShape& o) { return CeilDiv<size_t>(o.bytes(), 16) * 16; }
+inline size_t StateBytes(const TensorShape& o) { return LseOffset(o) + LseShape(o).bytes(); }
+
+}  // namespace shardattn

@@ -1,0 +1,205 @@
+#include "server/merge/fan_out.h"
+
+#include <algorithm>
+
+#include "server/merge/coverage.h"
+
+namespace shardattn {
+
+void FanOut::TokenRuns::Add(int64_t first, int64_t count) {
+  if (!runs_.empty() && runs_.back().first + runs_.back().second == first) {
+    runs_.back().second += count;
+  } else {
+    runs_.emplace_back(first, count);
+  }
+  tokens_ += count;
+}
+
+std::optional<Tensor> FanOut::TokenRuns::CutFrom(const std::optional<Tensor>& tensor) const {
+  if (runs_.empty() || !tensor) return std::nullopt;
+  if (tokens_ == tensor->shape.tokens) return tensor;
+  Tensor cut;
+  for (const auto& [first, count] : runs_) cut.Append(tensor->Slice(first, count));
+  return cut;
+}
+
+Status FanOut::Route(int32_t span_tokens) {
+  entries_.reserve(request_.entries.size());
+  {
+    const std::scoped_lock lock(cache_.mutex);
+    int64_t token = 0;
+    for (const Entry& entry : request_.entries) {
+      entries_.emplace_back().tokens = entry.tokens;
+      if (entry.tokens == 0) continue;
+      RETURN_IF_ERROR(RouteEntry(entry, token, span_tokens));
+      needs_merge_ |= entries_.back().parts.size() != 1;
+      token += entry.tokens;
+    }
+  }
+  FillRequests();
+  return absl::OkStatus();
+}
+
+Status FanOut::RouteEntry(const Entry& entry, int64_t first_token, int32_t span_tokens) {
+  const bool writes = request_.k.has_value();
+  const Directory& directory = cache_.directory;
+  Directory::Location location;
+  if (request_.q) {
+    const int32_t limit = request_.mask.Visible(entry.range()).end;
+    location =
+        writes ? directory.Locate(shards_, entry.sequence, request_.layer, entry.position,
+                                  entry.previous_epoch, limit)
+               : directory.Locate(shards_, entry.sequence, request_.layer, entry.length, entry.epoch, limit);
+    if (!location.missing.empty()) missing_.push_back({entry.sequence, request_.layer, location.missing});
+
+    // Where the mask hides the last token, the caller's epoch reaches the last visible one through the
+    // directory's chain. A chain that was ever true stays true, as an epoch stands for all tokens before it.
+    RoutedEntry& routed = entries_.back();
+    routed.visible = {0, std::min(entry.length, limit)};
+    routed.last_epoch =
+        limit < entry.length && !location.runs.empty() ? location.runs.back().span.epoch : entry.epoch;
+  }
+
+  if (writes) {
+    RETURN_IF_ERROR(directory.CheckWrite(
+        entry.sequence, request_.layer, {entry.range(), entry.epoch, entry.previous_epoch}, request_.resend));
+    for (const PlacedSpan& placed : Place(shards_, entry, request_.phase, span_tokens))
+      location.runs.push_back(placed);
+  }
+
+  for (const auto& [shard, span] : location.runs) {
+    ShardEntry& part = EntryOn(shard, entry, first_token);
+    if (writes && span.range.begin >= entry.position) {
+      part.writes.push_back(span);
+      std::ranges::find(calls_, shard, &ShardCall::shard)
+          ->writes.Add(first_token + span.range.begin - entry.position, span.range.size());
+    }
+    if (!request_.q) continue;
+    if (!part.keys.empty() && part.keys.back().end == span.range.begin) {
+      part.keys.back().end = span.range.end;
+    } else {
+      part.keys.push_back(span.range);
+    }
+  }
+  return absl::OkStatus();
+}
+
+ShardEntry& FanOut::EntryOn(int shard, const Entry& entry, int64_t first_token) {
+  const size_t index = std::ranges::find(calls_, shard, &ShardCall::shard) - calls_.begin();
+  if (index == calls_.size()) calls_.push_back({.shard = shard});
+  ShardCall& call = calls_[index];
+  auto& parts = entries_.back().parts;
+  if (std::ranges::find(parts, index, &Part::call) == parts.end()) {
+    parts.push_back({index, call.request.entries.size(), call.queries.tokens()});
+    call.request.entries.push_back(
+        {.sequence = entry.sequence, .queries = request_.q ? entry.range() : PositionRange()});
+    if (request_.q) call.queries.Add(first_token, entry.tokens);
+  }
+  return call.request.entries.back();
+}
+
+void FanOut::FillRequests() {
+  DType dtype = request_.q ? request_.OutShape(cache_.spec).dtype : DType::kFloat32;
+  // For a 16-bit result, int16 states add no error that shows and are half the size of fp32 ones.
+  if (needs_merge_ && IsHalf(dtype)) dtype = DType::kScaledInt16;
+  for (ShardCall& call : calls_) {
+    ShardRequest& request = call.request;
+    request.cache = cache_.spec;
+    request.layer = request_.layer;
+    request.q = call.queries.CutFrom(request_.q);
+    request.k = call.writes.CutFrom(request_.k);
+    request.v = call.writes.CutFrom(request_.v);
+    request.resend = request_.resend;
+    request.scale = request_.scale;
+    request.mask = request_.mask;
+    request.out_dtype = dtype;
+    if (!needs_merge_ && calls_.size() == 1) request.room = request_.room;
+  }
+}
+
+Task<Status> FanOut::Run(Context context) {
+  TaskGroup group;
+  for (ShardCall& call : calls_)
+    group.Start(StoreResult(shards_[call.shard].Attend(context, call.request), call.reply));
+  co_await group.Join();
+
+  Status failure;
+  for (const ShardCall& call : calls_) {
+    const Status status = shards_.Heard(call.shard, CheckReply(call));
+    // NOT_FOUND is retried as a resend, which must not hide another shard's refusal.
+    if (!status.ok() && (failure.ok() || absl::IsNotFound(failure))) failure = Failure(call, status);
+    if (!status.ok() || !call.request.k) continue;
+    const std::scoped_lock lock(cache_.mutex);
+    for (const ShardEntry& entry : call.request.entries) {
+      for (const Span& write : entry.writes)
+        cache_.directory.Record(entry.sequence, call.shard, request_.layer, write);
+    }
+  }
+  co_return failure.ok() && request_.q ? CheckCoverage() : failure;
+}
+
+Status FanOut::CheckReply(const ShardCall& call) const {
+  RETURN_IF_ERROR(call.reply.status());
+  if (!call.request.q) return absl::OkStatus();
+  const TensorShape shape = call.request.OutShape(cache_.spec);
+  const AttentionState& state = call.reply->state;
+  if (state.o.shape == shape && state.o.bytes.size() == shape.bytes() &&
+      state.lse.bytes.size() == LseShape(shape).bytes() &&
+      call.reply->covered.size() == call.request.entries.size()) {
+    return absl::OkStatus();
+  }
+  return absl::InternalError("its partial state is cut short or has the wrong shape");
+}
+
+Status FanOut::Failure(const ShardCall& call, const Status& status) const {
+  if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status) && !absl::IsInternal(status))
+    return status;
+  std::vector<MissingTokens> missing;
+  for (const ShardEntry& entry : call.request.entries) {
+    missing.push_back({entry.sequence, request_.layer, entry.keys});
+    if (request_.q) continue;
+    for (const Span& write : entry.writes) missing.back().positions.push_back(write.range);
+  }
+  return MissingError(status.code(), missing, status.message());
+}
+
+Status FanOut::CheckCoverage() {
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    Coverage coverage(entries_[i].visible, entries_[i].last_epoch);
+    for (const Part& part : entries_[i].parts) coverage.Add(calls_[part.call].reply->covered[part.entry]);
+    const std::string& sequence = request_.entries[i].sequence;
+    StatusOr<PositionRanges> missing = coverage.Missing();
+    RETURN_IF_ERROR(About(sequence, missing.status()));
+    if (!missing->empty()) missing_.push_back({sequence, request_.layer, *std::move(missing)});
+  }
+  return absl::OkStatus();
+}
+
+Task<StatusOr<AttentionState>> FanOut::Join(Context context, Merger& merger) const {
+  if (!needs_merge_ && calls_.size() == 1) co_return calls_[0].reply->state;
+
+  // Neighbouring entries with the same shards in the same order are also neighbours in those shards' states.
+  std::vector<MergeSegment> segments;
+  for (auto first = entries_.begin(); first != entries_.end();) {
+    MergeSegment segment{0, {}};
+    auto next = first;
+    for (; next != entries_.end() &&
+           std::ranges::equal(next->parts, first->parts, {}, &Part::call, &Part::call);
+         ++next) {
+      segment.tokens += next->tokens;
+    }
+    for (const Part& part : first->parts)
+      segment.states.push_back(calls_[part.call].reply->state.Slice(part.first_token, segment.tokens));
+    if (segment.tokens > 0) segments.push_back(std::move(segment));
+    first = next;
+  }
+
+  const TensorShape shape = request_.OutShape(cache_.spec);
+  if (needs_merge_ || segments.empty())
+    co_return co_await merger.Merge(context, segments, shape, request_.room);
+  AttentionState state;
+  for (const MergeSegment& segment : segments) state.Append(segment.states[0]);
+  co_return state;
+}
+
+}  // namespace shardattn

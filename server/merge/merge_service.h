@@ -1,0 +1,42 @@
+#pragma once
+
+#include "absl/functional/function_ref.h"
+#include "server/merge/catalog.h"
+#include "server/merge/merger.h"
+
+namespace shardattn {
+
+// Answers calls from the shards of a group. It keeps nothing that it cannot ask them for again. Thread-safe.
+class MergeService {
+ public:
+  struct Options {
+    int32_t span_tokens = 4096;  // See Place().
+
+    // A larger call is cut up, which bounds its memory and keeps a reply's pieces under gRPC's default limit.
+    size_t piece_bytes = size_t{3} << 20;
+  };
+
+  // Takes the pieces of a result, in token order. `last` is set on the last.
+  using Sink = absl::FunctionRef<Task<Status>(int64_t first_token, AttentionState state, bool last)>;
+
+  MergeService(ShardSet& shards, Merger& merger, Arena& arena, const Options& options)
+      : shards_(shards), merger_(merger), arena_(arena), options_(options), catalog_(shards) {}
+
+  Catalog& catalog() { return catalog_; }
+  Merger& merger() { return merger_; }
+
+  // A call without Q gives the sink nothing. OK means that every piece covered all that its queries see.
+  Task<Status> Attend(Context context, AttendRequest request, Sink sink);
+
+ private:
+  Task<StatusOr<AttentionState>> AttendPiece(Context context, KnownCache& cache, AttendRequest request);
+  Status RoundInputs(AttendRequest& request, const CacheSpec& cache);
+
+  ShardSet& shards_;
+  Merger& merger_;
+  Arena& arena_;
+  const Options options_;
+  Catalog catalog_;
+};
+
+}  // namespace shardattn

@@ -1,0 +1,59 @@
+#include "server/merge/merger.h"
+
+#include "kernels/cpu/merge.h"
+
+namespace shardattn {
+namespace {
+
+// More than this on the event loop's own thread would hold other calls up.
+constexpr size_t kMaxInlineBytes = size_t{8} << 20;
+
+}  // namespace
+
+Task<StatusOr<AttentionState>> Merger::Merge(Context context, std::span<const MergeSegment> segments,
+                                             TensorShape shape, const Room& room) {
+  size_t bytes = 0;
+  for (const MergeSegment& segment : segments) {
+    for (const AttentionState& state : segment.states) bytes += state.o.bytes.size();
+  }
+  const bool on_device =
+      bytes >= (queue_.device().is_gpu() ? device_bytes_ * segments.size() : kMaxInlineBytes);
+
+  std::deque<absl::Cord> staged;
+  const auto stage = [&](const absl::Cord& input) -> StatusOr<const std::byte*> {
+    const auto flat = input.TryFlat();
+    if (!on_device && flat && reinterpret_cast<uintptr_t>(flat->data()) % alignof(float) == 0)
+      return FlatData(input);
+    ASSIGN_OR_RETURN(staged.emplace_back(), queue_.arena().Stage(input));
+    return FlatData(staged.back());
+  };
+
+  CO_ASSIGN_OR_RETURN(const ResultBuffer result, ResultBuffer::Allocate(queue_.arena(), shape, room));
+  std::vector<MergeJob> jobs;
+  int64_t token = 0;
+  for (const MergeSegment& segment : segments) {
+    MergeJob job{.states = {},
+                 .rows = segment.tokens * shape.heads,
+                 .dim = static_cast<int32_t>(shape.dim),
+                 .out = result.o(token),
+                 .lse = result.lse(token),
+                 .out_dtype = shape.dtype};
+    token += segment.tokens;
+    for (const AttentionState& state : segment.states) {
+      job.dtype = state.o.shape.dtype;
+      CO_ASSIGN_OR_RETURN(const std::byte* o, stage(state.o.bytes));
+      CO_ASSIGN_OR_RETURN(const std::byte* lse, stage(state.lse.bytes));
+      job.states.push_back({o, reinterpret_cast<const float*>(lse)});
+    }
+    if (on_device) {
+      jobs.push_back(std::move(job));
+    } else {
+      cpu::MergeRows(job, 0, job.rows);
+      staged.clear();
+    }
+  }
+  if (on_device) CO_RETURN_IF_ERROR(co_await queue_.Merge(*context.executor, jobs));
+  co_return result.state();
+}
+
+}  // namespace shardattn

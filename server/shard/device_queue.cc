@@ -1,0 +1,107 @@
+#include "server/shard/device_queue.h"
+
+namespace shardattn {
+namespace {
+
+// One launch runs while the next is ready, so the device never waits for the host.
+constexpr int kMaxInFlight = 2;
+
+// A decode call waits for at most kMaxInFlight prefill slices.
+constexpr double kPrefillSliceSeconds = 350e-6;
+constexpr double kDecodeLaunchSeconds = 4e-3;
+
+// Prefill gets a turn after this many decode launches, so that it cannot starve.
+constexpr int kMaxPassedOver = 4;
+
+}  // namespace
+
+Task<> DeviceQueue::Run(AttendJob& job) {
+  Waiter waiter{job, {}};
+  {
+    const std::scoped_lock lock(mutex_);
+    (job.urgent() ? decode_ : prefill_).push_back(&waiter);
+    Pump(*job.context().executor);
+  }
+  co_await waiter.finished;
+}
+
+void DeviceQueue::Pump(Executor& executor) {
+  while (in_flight_ < kMaxInFlight && !(decode_.empty() && prefill_.empty())) {
+    if (!prefill_.empty() && (decode_.empty() || ++prefill_passed_over_ > kMaxPassedOver)) {
+      prefill_passed_over_ = 0;
+      StartLaunch(executor, prefill_, kPrefillSliceSeconds);
+    } else {
+      StartLaunch(executor, decode_, kDecodeLaunchSeconds);
+    }
+  }
+}
+
+void DeviceQueue::StartLaunch(Executor& executor, std::deque<Waiter*>& queue, double seconds) {
+  const AttendJob& first = queue.front()->job;
+  launch_.Reset(first.pool(), device_.rates(), seconds);
+  Waiters waiters;
+  for (Waiter* waiter : queue) {
+    if (!waiter->job.CanShareLaunch(first)) continue;
+    waiter->job.AddWrites(launch_);
+    waiters.push_back(waiter);
+    if (waiters.size() == kMaxCallsPerLaunch || launch_.seconds_left() <= 0) break;
+  }
+  // All writes run before all queries, so the queries must look their pages up last too.
+  for (Waiter* waiter : waiters) waiter->job.AddQueries(launch_);
+
+  const Status status = launch_.Submit();
+  Report(status);
+  for (Waiter* waiter : waiters) {
+    waiter->job.Fail(status);
+    ++waiter->launches;
+  }
+  std::erase_if(queue, [](const Waiter* waiter) { return waiter->job.done(); });
+  ++in_flight_;
+  device_.WhenDone(executor, [this, &executor, waiters = std::move(waiters)](const Status& outcome) {
+    FinishLaunch(executor, waiters, outcome);
+  });
+}
+
+void DeviceQueue::FinishLaunch(Executor& executor, const Waiters& waiters, const Status& status) {
+  Report(status);
+  Waiters finished;
+  {
+    const std::scoped_lock lock(mutex_);
+    --in_flight_;
+    for (Waiter* waiter : waiters) {
+      waiter->job.Fail(status);
+      if (--waiter->launches == 0 && waiter->job.done()) finished.push_back(waiter);
+    }
+    if (!status.ok()) {
+      for (auto* queue : {&decode_, &prefill_})
+        std::erase_if(*queue, [](const Waiter* waiter) { return waiter->job.done(); });
+    }
+    Pump(executor);
+  }
+  // Other threads first, since this one is about to be busy with its own replies.
+  const auto own = std::ranges::partition(
+      finished, [&](const Waiter* waiter) { return waiter->job.context().executor != &executor; });
+  for (Waiter* waiter : std::span(finished.begin(), own.begin())) {
+    waiter->job.context().executor->Post([waiter] { waiter->finished.Set(true); });
+  }
+  for (Waiter* waiter : own) waiter->finished.Set(true);
+}
+
+Task<Status> DeviceQueue::Merge(Executor& executor, std::span<const MergeJob> jobs) {
+  Status status;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const MergeJob& job : jobs) status.Update(device_.Merge(job));
+  }
+  Completion<Status> finished;
+  device_.WhenDone(executor, [&finished](Status outcome) { finished.Set(std::move(outcome)); });
+  status.Update(co_await finished);
+  Report(status);
+  co_return status;
+}
+
+void DeviceQueue::Report(const Status& status) const {
+  if (absl::IsInternal(status)) on_failure_(status);
+}
+
+}  // namespace shardattn

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <span>
+
+#include "base/task.h"
+#include "server/shard/attend_job.h"
+
+namespace shardattn {
+
+// Feeds one device for everything in the process. A job that finds room is launched at once, on its caller's
+// thread; jobs that had to wait go together in the next launch. Thread-safe.
+class DeviceQueue {
+ public:
+  // `arena` is within the device's reach. `on_failure` hears that the device has become unusable.
+  DeviceQueue(Device& device, Arena& arena, std::function<void(const Status&)> on_failure)
+      : device_(device), arena_(arena), on_failure_(std::move(on_failure)) {}
+
+  Device& device() const { return device_; }
+  Arena& arena() const { return arena_; }
+
+  // Guards every PagedCache on the device, so that their changes are in the order of the launches.
+  std::mutex& mutex() { return mutex_; }
+
+  // Returns when the device has finished with the job.
+  Task<> Run(AttendJob& job);
+
+  Task<Status> Merge(Executor& executor, std::span<const MergeJob> jobs);
+
+ private:
+  struct Waiter {
+    AttendJob& job;
+    Completion<bool> finished;
+    int launches = 0;  // In flight.
+  };
+  using Waiters = absl::InlinedVector<Waiter*, 4>;
+
+  void Pump(Executor& executor);
+  void StartLaunch(Executor& executor, std::deque<Waiter*>& queue, double seconds);
+  void FinishLaunch(Executor& executor, const Waiters& waiters, const Status& status);
+  void Report(const Status& status) const;
+
+  Device& device_;
+  Arena& arena_;
+  const std::function<void(const Status&)> on_failure_;
+
+  std::mutex mutex_;
+  std::deque<Waiter*> decode_;
+  std::deque<Waiter*> prefill_;
+  int in_flight_ = 0;
+  int prefill_passed_over_ = 0;
+  Launch launch_;
+};
+
+}  // namespace shardattn

@@ -1,0 +1,76 @@
+#include "server/shard/local_shard.h"
+
+#include "model/validate.h"
+
+namespace shardattn {
+
+Task<StatusOr<bool>> LocalShard::CreateCache(Context /*context*/, const CacheSpec& spec, bool restore) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = caches_.find(spec.name); found != caches_.end()) {
+    CO_RETURN_IF_ERROR(CheckSame(found->second->spec(), spec, StatusCode::kAlreadyExists));
+    co_return false;
+  }
+  if (restore && deleted_.Contains(spec.name)) co_return NoSuchCache(spec.name);
+  if (caches_.size() == kMaxCaches)
+    co_return Error(StatusCode::kResourceExhausted, "a shard holds at most ", kMaxCaches,
+                    " caches; delete one");
+  CO_ASSIGN_OR_RETURN(std::shared_ptr<PagedCache> created, PagedCache::Create(spec, queue_.device()));
+  caches_[spec.name] = std::move(created);
+  co_return true;
+}
+
+Task<StatusOr<std::vector<CacheSpec>>> LocalShard::ListCaches(Context /*context*/) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<CacheSpec> specs;
+  specs.reserve(caches_.size());
+  for (const auto& [name, cache] : caches_) specs.push_back(cache->spec());
+  co_return specs;
+}
+
+Task<Status> LocalShard::DeleteCache(Context context, const std::string& cache) {
+  CO_RETURN_IF_ERROR(ValidateName("name", cache));
+  const std::scoped_lock lock(mutex_);
+  deleted_.Add(cache, context.executor->Now());
+  caches_.erase(cache);  // Jobs in flight keep its pages until they finish.
+  co_return absl::OkStatus();
+}
+
+Task<StatusOr<ShardReply>> LocalShard::Attend(Context context, const ShardRequest& request) {
+  CO_ASSIGN_OR_RETURN(std::shared_ptr<PagedCache> cache, Find(request.cache));
+  CO_RETURN_IF_ERROR(Validate(request));
+  AttendJob job(context, std::move(cache), request);
+  CO_RETURN_IF_ERROR(job.Stage(queue_.arena()));
+  co_await queue_.Run(job);
+  co_return job.TakeReply();
+}
+
+Task<StatusOr<std::vector<Holding>>> LocalShard::ListHoldings(Context /*context*/, const CacheSpec& cache,
+                                                              std::span<const std::string> sequences) {
+  CO_RETURN_IF_ERROR(ValidateSequences(sequences));
+  CO_ASSIGN_OR_RETURN(const std::shared_ptr<PagedCache> found, Find(cache));
+  const std::scoped_lock lock(queue_.mutex());
+  std::vector<Holding> holdings;
+  for (const std::string& sequence : sequences) holdings.push_back(found->List(sequence));
+  co_return holdings;
+}
+
+Task<Status> LocalShard::Release(Context context, const std::string& cache,
+                                 std::span<const std::string> sequences) {
+  CO_RETURN_IF_ERROR(ValidateName("cache", cache));
+  CO_RETURN_IF_ERROR(ValidateSequences(sequences));
+  const std::scoped_lock lock(mutex_, queue_.mutex());
+  const auto found = caches_.find(cache);
+  if (found == caches_.end()) co_return NoSuchCache(cache);
+  for (const std::string& sequence : sequences) found->second->Release(sequence, context.executor->Now());
+  co_return absl::OkStatus();
+}
+
+StatusOr<std::shared_ptr<PagedCache>> LocalShard::Find(const CacheSpec& cache) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = caches_.find(cache.name);
+  if (found == caches_.end()) return NoSuchCache(cache.name);
+  RETURN_IF_ERROR(CheckSame(found->second->spec(), cache, StatusCode::kFailedPrecondition));
+  return found->second;
+}
+
+}  // namespace shardattn
