@@ -1,0 +1,186 @@
+#include "proto/wire/call_stream.h"
+
+#include "kernels/types/portable.h"
+#include "proto/wire/region.h"
+#include "proto/wire/status.h"
+
+namespace shardattn::wire {
+namespace {
+
+size_t Aligned(size_t size) { return CeilDiv(size, Arena::kAlignment) * Arena::kAlignment; }
+
+// What the calls in flight hear when their stream ends. Unless the server refused it, they can be sent again.
+Status Ended(const Status& status) {
+  if (absl::IsResourceExhausted(status) || absl::IsUnimplemented(status) || absl::IsInvalidArgument(status))
+    return status;
+  return Error(StatusCode::kUnavailable, "the connection ended", status.ok() ? "" : ": ", status.message());
+}
+
+}  // namespace
+
+CallStream::CallStream(EventLoop& loop, const std::shared_ptr<grpc::Channel>& channel,
+                       const Peer::Options& options)
+    : loop_(loop), options_(options) {
+  if (options.shared_memory) context_.AddMetadata(kRegionMetadata, "ask");
+  stream_ = grpc::GenericStub(channel).PrepareCall(&context_, options.stream_method, loop.queue());
+}
+
+Task<> CallStream::Run() {
+  co_await turns_.Take();
+  Operation started;
+  stream_->StartCall(&started);
+  broken_ = !co_await started;
+  turns_.Pass(loop_);
+
+  Status fault;
+  if (!broken_) {
+    Operation greeted;
+    stream_->ReadInitialMetadata(&greeted);
+    co_await greeted;
+    const auto& metadata = context_.GetServerInitialMetadata();
+    if (const auto offer = metadata.find(kRegionMetadata);
+        options_.shared_memory && offer != metadata.end()) {
+      StatusOr<Mapping> mapping = OpenRegion({offer->second.data(), offer->second.size()});
+      if (mapping.ok()) region_ = std::make_shared<Arena>(*std::move(mapping));
+    }
+  }
+  while (!broken_ && fault.ok()) {
+    grpc::ByteBuffer message;
+    Operation read;
+    stream_->Read(&message, &read);
+    broken_ = !co_await read;
+    if (!broken_) fault = Receive(message);
+  }
+
+  retired_ = broken_ = true;
+  if (!fault.ok()) context_.TryCancel();
+  co_await senders_.Join();
+  grpc::Status outcome;
+  Operation finished;
+  stream_->Finish(&outcome, &finished);
+  co_await finished;
+  const Status status = fault.ok() ? Ended(FromGrpc(outcome))
+                                   : Error(StatusCode::kInternal, "a reply is malformed: ", fault.message());
+  for (auto& [id, pending] : std::exchange(pending_, {})) Answer(pending, status);
+  region_.reset();
+}
+
+Task<StatusOr<Frames>> CallStream::Call(Context context, Frame request, size_t reply_bytes) {
+  const uint64_t id = ++last_id_;
+  v1::CallHeader header;
+  header.set_id(id);
+  header.set_timeout_us(
+      std::max<int64_t>(1, (context.deadline - loop_.Now()) / std::chrono::microseconds(1)));
+  Completion<StatusOr<Frames>> reply;
+  pending_[id] = {.caller = &reply, .replies = {}, .shared = Share(request, reply_bytes, header)};
+  ++waiting_callers_;
+  if (options_.copies != nullptr) CopyTensors(request);
+  request.header = header.SerializeAsString();
+  senders_.Start(Send(id, ToByteBuffer(std::exchange(request, {}))));
+
+  const EventLoop::Timer timer(loop_, context.deadline, [this, id, replies_before = replies_read_] {
+    // A live server answers just before the deadline, so silence means that the connection may be dead.
+    if (replies_read_ == replies_before) Retire();
+    Abandon(id, absl::DeadlineExceededError("no answer came by the call's deadline"));
+  });
+  const Cancellation::Watch watch(
+      *context.cancellation, [this, id] { Abandon(id, absl::CancelledError("the call was cancelled")); });
+  co_return co_await reply;
+}
+
+void CallStream::Retire() {
+  retired_ = true;
+  if (waiting_callers_ == 0) context_.TryCancel();
+}
+
+std::shared_ptr<Buffer> CallStream::Share(Frame& request, size_t reply_bytes, v1::CallHeader& header) {
+  if (region_ == nullptr) return nullptr;
+  size_t size = reply_bytes;
+  for (const Frame::Tensor& tensor : request.tensors) size += Aligned(tensor.bytes.size());
+  StatusOr<Buffer> buffer = region_->Allocate(size);
+  if (!buffer.ok() || size == 0) return nullptr;
+
+  std::byte* next = buffer->data();
+  const auto place = [&](v1::Extent& extent, size_t bytes) {
+    extent.set_offset(next - region_->memory().data());
+    extent.set_size(bytes);
+    return std::exchange(next, next + Aligned(bytes));
+  };
+  for (const Frame::Tensor& tensor : request.tensors) {
+    v1::Extent& extent = *header.add_inputs();
+    extent.set_field(tensor.field);
+    CopyTo(tensor.bytes, place(extent, tensor.bytes.size()));
+  }
+  place(*header.mutable_reply_room(), reply_bytes);
+  request.tensors.clear();
+  return std::make_shared<Buffer>(*std::move(buffer));
+}
+
+void CallStream::CopyTensors(Frame& request) const {
+  for (Frame::Tensor& tensor : request.tensors) {
+    StatusOr<Buffer> copy = options_.copies->Gather(tensor.bytes);
+    tensor.bytes = copy.ok() ? (*std::move(copy)).ToCord() : absl::Cord(std::string(tensor.bytes));
+  }
+}
+
+Task<> CallStream::Send(uint64_t id, grpc::ByteBuffer message) {
+  co_await turns_.Take();
+  if (const auto pending = pending_.find(id); pending != pending_.end() && !broken_) {
+    pending->second.sent = true;
+    Operation written;
+    stream_->Write(message, &written);
+    // After a failed write the reader sees the stream end, and tells the callers.
+    if (!co_await written) retired_ = true;
+  }
+  turns_.Pass(loop_);
+}
+
+Status CallStream::Receive(grpc::ByteBuffer& message) {
+  ++replies_read_;
+  ASSIGN_OR_RETURN(Frame frame, FromByteBuffer(message));
+  ASSIGN_OR_RETURN(const v1::ReplyHeader header, Parse<v1::ReplyHeader>(frame.header));
+  const auto found = pending_.find(header.id());
+  if (found == pending_.end()) return Invalid("it answers the unknown call ", header.id());
+  Pending& pending = found->second;
+  for (const v1::Extent& extent : header.outputs()) {
+    if (pending.shared == nullptr) return Invalid("it refers to shared memory, which the call had none of");
+    const uint64_t offset = extent.offset() - (pending.shared->data() - region_->memory().data());
+    if (offset > pending.shared->size() || extent.size() > pending.shared->size() - offset) {
+      return Invalid("it refers to shared memory outside the call's own");
+    }
+    frame.tensors.push_back(
+        {extent.field(), shardattn::Share(pending.shared->data() + offset, extent.size(), pending.shared)});
+  }
+  pending.replies.push_back(std::move(frame));
+  if (header.more() && !header.has_error()) return absl::OkStatus();
+
+  auto node = pending_.extract(found);
+  Answer(pending,
+         header.has_error() ? StatusOr<Frames>(FromProto(header.error())) : std::move(pending.replies));
+  return absl::OkStatus();
+}
+
+void CallStream::Abandon(uint64_t id, const Status& status) {
+  const auto found = pending_.find(id);
+  if (found == pending_.end() || found->second.caller == nullptr) return;
+  Answer(found->second, status);
+  if (!found->second.sent) {
+    pending_.erase(found);
+  } else if (!broken_) {
+    v1::CallHeader header;
+    header.set_id(id);
+    header.set_cancel(true);
+    senders_.Start(Send(id, ToByteBuffer({.header = header.SerializeAsString()})));
+  }
+}
+
+// The caller runs from the loop, so that it cannot disturb whatever led here.
+void CallStream::Answer(Pending& pending, StatusOr<Frames> result) {
+  if (pending.caller == nullptr) return;
+  loop_.Post([caller = std::exchange(pending.caller, nullptr), result = std::move(result)]() mutable {
+    caller->Set(std::move(result));
+  });
+  if (--waiting_callers_ == 0 && retired_ && !broken_) context_.TryCancel();
+}
+
+}  // namespace shardattn::wire

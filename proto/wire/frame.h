@@ -1,0 +1,51 @@
+// A protobuf message with its tensors kept apart, so that their bytes never pass through a protobuf string.
+// On the wire it is the plain message, which stock stubs read and write.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/strings/cord.h"
+#include "base/status.h"
+
+namespace shardattn::wire {
+
+inline constexpr int kHeaderField = 99;
+inline constexpr int kFirstTensorField = 100;
+inline constexpr int kLastTensorField = 109;
+
+struct Frame {
+  struct Tensor {
+    int field;
+    absl::Cord bytes;
+  };
+
+  // The value of a singular field: that of its last occurrence, or empty.
+  absl::Cord Bytes(int field) const;
+  std::vector<absl::Cord> RepeatedBytes(int field) const;
+
+  std::string header;  // A serialized CallHeader or ReplyHeader.
+  std::string fields;  // The serialized rest of the message.
+  absl::InlinedVector<Tensor, 3> tensors;
+};
+
+// Takes fields in any order, repeated or unknown. The tensors share the bytes of `message`.
+StatusOr<Frame> ParseFrame(const absl::Cord& message);
+
+absl::Cord Serialize(const Frame& frame);
+
+template <class Message>
+Frame ToFrame(const Message& message) {
+  return {.header = {}, .fields = message.SerializeAsString(), .tensors = {}};
+}
+
+template <class Message>
+StatusOr<Message> Parse(const std::string& bytes) {
+  Message message;
+  if (message.ParseFromString(bytes)) return message;
+  return Invalid("the message is not a valid ", std::string(message.GetTypeName()),
+                 ", or a string in it is not UTF-8");
+}
+
+}  // namespace shardattn::wire

@@ -1,0 +1,364 @@
+#include "proto/wire/messages.h"
+
+#include "base/arena.h"
+#include "model/validate.h"
+#include "shardattn/v1/merge.pb.h"
+
+namespace shardattn::wire {
+namespace {
+
+constexpr int kQField = v1::AttendRequest::kQFieldNumber;
+constexpr int kKField = v1::AttendRequest::kKFieldNumber;
+constexpr int kVField = v1::AttendRequest::kVFieldNumber;
+constexpr int kOField = v1::AttendResponse::kOFieldNumber;
+constexpr int kLseField = v1::AttendResponse::kLseFieldNumber;
+
+// Each of the model's enums lists its values in the order of the proto's, less the unspecified one.
+template <class Proto, class Enum>
+Proto EncodeEnum(Enum value) {
+  return static_cast<Proto>(static_cast<int>(value) + 1);
+}
+
+template <class Enum>
+StatusOr<std::optional<Enum>> DecodeOptionalEnum(absl::string_view field, int value, Enum last) {
+  if (value == 0) return std::optional<Enum>();
+  if (value < 0 || value > static_cast<int>(last) + 1)
+    return Invalid(field, " has the unknown value ", value);
+  return std::optional(static_cast<Enum>(value - 1));
+}
+
+template <class Enum>
+StatusOr<Enum> DecodeEnum(absl::string_view field, int value, Enum last) {
+  ASSIGN_OR_RETURN(const std::optional<Enum> decoded, DecodeOptionalEnum(field, value, last));
+  if (!decoded) return Invalid(field, " must be given");
+  return *decoded;
+}
+
+constexpr DType kLastDType = DType::kScaledInt16;
+
+void EncodeShape(const TensorShape& shape, v1::TensorShape& proto) {
+  proto.set_dtype(EncodeEnum<v1::DType>(shape.dtype));
+  proto.set_tokens(shape.tokens);
+  proto.set_heads(shape.heads);
+  proto.set_dim(shape.dim);
+}
+
+StatusOr<TensorShape> DecodeShape(const char* field, const v1::TensorShape& proto) {
+  const StatusOr<DType> dtype = DecodeEnum("dtype", proto.dtype(), kLastDType);
+  if (!dtype.ok()) return Invalid(field, "_shape.", dtype.status().message());
+  const TensorShape shape{*dtype, proto.tokens(), proto.heads(), proto.dim()};
+  RETURN_IF_ERROR(ValidateShape(field, shape));
+  return shape;
+}
+
+StatusOr<Tensor> MakeTensor(const char* field, const TensorShape& shape, absl::Cord bytes) {
+  if (bytes.size() == shape.bytes()) return Tensor{shape, std::move(bytes)};
+  return Invalid(field, " has ", bytes.size(), " bytes, but [", shape.tokens, ", ", shape.heads, ", ",
+                 shape.dim, "] of ", Name(shape.dtype), " takes ", shape.bytes());
+}
+
+StatusOr<std::optional<Tensor>> DecodeInput(const char* field, bool has_shape, const v1::TensorShape& proto,
+                                            absl::Cord bytes) {
+  if (!has_shape && !bytes.empty()) return Invalid(field, " has bytes but no ", field, "_shape");
+  if (!has_shape) return std::optional<Tensor>();
+  ASSIGN_OR_RETURN(const TensorShape shape, DecodeShape(field, proto));
+  ASSIGN_OR_RETURN(Tensor tensor, MakeTensor(field, shape, std::move(bytes)));
+  return std::optional(std::move(tensor));
+}
+
+// For the two messages that have the fields of a LayerWork.
+template <class Proto>
+Frame EncodeWork(const LayerWork& work, Proto& proto) {
+  Frame frame;
+  const auto add = [&](const Tensor& tensor, v1::TensorShape* shape, int field) {
+    EncodeShape(tensor.shape, *shape);
+    frame.tensors.push_back({field, tensor.bytes});
+  };
+  if (work.q) add(*work.q, proto.mutable_q_shape(), kQField);
+  if (work.k) add(*work.k, proto.mutable_k_shape(), kKField);
+  if (work.v) add(*work.v, proto.mutable_v_shape(), kVField);
+  proto.set_layer(work.layer);
+  proto.set_resend(work.resend);
+  proto.set_mask(work.mask.causal ? v1::MASK_CAUSAL : v1::MASK_NONE);
+  if (work.scale) proto.set_scale(*work.scale);
+  if (work.out_dtype) proto.set_out_dtype(EncodeEnum<v1::DType>(*work.out_dtype));
+  frame.fields = proto.SerializeAsString();
+  return frame;
+}
+
+template <class Proto>
+Status DecodeWork(const Proto& proto, const Frame& frame, LayerWork& work) {
+  ASSIGN_OR_RETURN(work.q, DecodeInput("q", proto.has_q_shape(), proto.q_shape(), frame.Bytes(kQField)));
+  ASSIGN_OR_RETURN(work.k, DecodeInput("k", proto.has_k_shape(), proto.k_shape(), frame.Bytes(kKField)));
+  ASSIGN_OR_RETURN(work.v, DecodeInput("v", proto.has_v_shape(), proto.v_shape(), frame.Bytes(kVField)));
+  ASSIGN_OR_RETURN(work.out_dtype, DecodeOptionalEnum("out_dtype", proto.out_dtype(), kLastDType));
+  if (!v1::Mask_IsValid(proto.mask())) return Invalid("mask has the unknown value ", proto.mask());
+  work.layer = proto.layer();
+  work.resend = proto.resend();
+  work.mask.causal = proto.mask() != v1::MASK_NONE;
+  if (proto.has_scale()) work.scale = proto.scale();
+  return absl::OkStatus();
+}
+
+// A field from a later version, such as a new kind of mask, could change the result, so it is not ignored.
+template <class Proto>
+StatusOr<Proto> ParseRequest(const Frame& frame) {
+  ASSIGN_OR_RETURN(Proto proto, Parse<Proto>(frame.fields));
+  const auto& unknown = Proto::GetReflection()->GetUnknownFields(proto);
+  int field = unknown.empty() ? 0 : unknown.field(0).number();
+  for (const Frame::Tensor& tensor : frame.tensors) {
+    if (Proto::GetDescriptor()->FindFieldByNumber(tensor.field) == nullptr) field = tensor.field;
+  }
+  if (field == 0) return proto;
+  return Error(StatusCode::kUnimplemented, "this server does not know field ", field, " of ",
+               std::string(proto.GetTypeName()));
+}
+
+void EncodeLseFormat(LseFormat format, v1::LseFormat& proto) {
+  proto.set_base(EncodeEnum<v1::LseBase>(format.base));
+  proto.set_layout(EncodeEnum<v1::LseLayout>(format.layout));
+}
+
+StatusOr<LseFormat> DecodeResultLseFormat(const v1::LseFormat& proto) {
+  ASSIGN_OR_RETURN(const auto base,
+                   DecodeOptionalEnum("the base of the result's LSE", proto.base(), LseBase::kTwo));
+  ASSIGN_OR_RETURN(const auto layout, DecodeOptionalEnum("the layout of the result's LSE", proto.layout(),
+                                                         LseLayout::kHeadsTokens));
+  return LseFormat{base.value_or(LseBase::kE), layout.value_or(LseLayout::kTokensHeads)};
+}
+
+template <class Proto>
+void EncodeRange(PositionRange range, Proto& proto) {
+  proto.set_begin(range.begin);
+  proto.set_end(range.end);
+}
+
+void EncodeSpans(const Spans& spans, google::protobuf::RepeatedPtrField<v1::Span>& protos) {
+  for (const Span& span : spans) {
+    v1::Span& proto = *protos.Add();
+    EncodeRange(span.range, proto);
+    proto.set_epoch(span.epoch);
+    proto.set_previous_epoch(span.previous_epoch);
+  }
+}
+
+Spans DecodeSpans(const google::protobuf::RepeatedPtrField<v1::Span>& protos) {
+  Spans spans;
+  for (const v1::Span& proto : protos)
+    spans.push_back({{proto.begin(), proto.end()}, proto.epoch(), proto.previous_epoch()});
+  return spans;
+}
+
+}  // namespace
+
+v1::Cache Encode(const CacheSpec& cache) {
+  v1::Cache proto;
+  proto.set_name(cache.name);
+  proto.set_layers(cache.layers);
+  proto.set_kv_heads(cache.kv_heads);
+  proto.set_head_dim(cache.head_dim);
+  proto.set_value_dim(cache.value_dim);
+  proto.set_dtype(EncodeEnum<v1::DType>(cache.dtype));
+  proto.set_max_tokens(cache.max_tokens);
+  return proto;
+}
+
+StatusOr<CacheSpec> Decode(const v1::Cache& cache) {
+  ASSIGN_OR_RETURN(const DType dtype, DecodeEnum("dtype", cache.dtype(), kLastDType));
+  return Complete({cache.name(), cache.layers(), cache.kv_heads(), cache.head_dim(), cache.value_dim(), dtype,
+                   cache.max_tokens()});
+}
+
+v1::ListCachesResponse Encode(const std::vector<CacheSpec>& caches) {
+  v1::ListCachesResponse proto;
+  for (const CacheSpec& cache : caches) *proto.add_caches() = Encode(cache);
+  return proto;
+}
+
+StatusOr<std::vector<CacheSpec>> Decode(const v1::ListCachesResponse& caches) {
+  std::vector<CacheSpec> specs;
+  for (const v1::Cache& cache : caches.caches()) {
+    ASSIGN_OR_RETURN(specs.emplace_back(), Decode(cache));
+  }
+  return specs;
+}
+
+v1::ListHoldingsResponse Encode(const std::vector<Holding>& holdings) {
+  v1::ListHoldingsResponse response;
+  for (const Holding& holding : holdings) {
+    v1::ListHoldingsResponse::Holding& proto = *response.add_holdings();
+    proto.set_released(holding.released);
+    for (const Spans& layer : holding.layers) EncodeSpans(layer, *proto.add_layers()->mutable_spans());
+  }
+  return response;
+}
+
+std::vector<Holding> Decode(const v1::ListHoldingsResponse& holdings) {
+  std::vector<Holding> decoded;
+  for (const v1::ListHoldingsResponse::Holding& proto : holdings.holdings()) {
+    decoded.push_back({.layers = {}, .released = proto.released()});
+    for (const v1::Spans& layer : proto.layers()) decoded.back().layers.push_back(DecodeSpans(layer.spans()));
+  }
+  return decoded;
+}
+
+v1::ReleaseRequest EncodeRelease(const std::string& cache, std::span<const std::string> sequences) {
+  v1::ReleaseRequest proto;
+  proto.set_cache(cache);
+  proto.mutable_sequences()->Add(sequences.begin(), sequences.end());
+  return proto;
+}
+
+Frame Encode(const AttendRequest& request, bool wants_lse) {
+  v1::AttendRequest proto;
+  proto.set_cache(request.cache);
+  proto.set_phase(static_cast<v1::Phase>(request.phase));
+  if (wants_lse) proto.mutable_lse_format();
+  for (const Entry& entry : request.entries) {
+    v1::Entry& to = *proto.add_entries();
+    to.set_sequence(entry.sequence);
+    to.set_length(entry.length);
+    to.set_position(entry.position);
+    to.set_tokens(entry.tokens);
+    to.set_epoch(entry.epoch);
+    to.set_previous_epoch(entry.previous_epoch);
+  }
+  return EncodeWork(request, proto);
+}
+
+StatusOr<AttendCall> DecodeAttendCall(const Frame& frame) {
+  ASSIGN_OR_RETURN(v1::AttendRequest proto, ParseRequest<v1::AttendRequest>(frame));
+  AttendCall call;
+  AttendRequest& request = call.request;
+  RETURN_IF_ERROR(DecodeWork(proto, frame, request));
+  if (!v1::Phase_IsValid(proto.phase())) return Invalid("phase has the unknown value ", proto.phase());
+  request.phase = static_cast<Phase>(proto.phase());
+  request.cache = std::move(*proto.mutable_cache());
+  request.entries.reserve(proto.entries_size());
+  for (v1::Entry& entry : *proto.mutable_entries()) {
+    request.entries.push_back({std::move(*entry.mutable_sequence()), entry.length(), entry.position(),
+                               entry.tokens(), entry.epoch(), entry.previous_epoch()});
+  }
+  if (proto.has_lse_format()) {
+    ASSIGN_OR_RETURN(call.lse_format, DecodeResultLseFormat(proto.lse_format()));
+  }
+  return call;
+}
+
+Frame Encode(const Result& result, std::optional<LseFormat> lse_format) {
+  const auto& [o, lse] = result.state;
+  v1::AttendResponse proto;
+  EncodeShape(o.shape, *proto.mutable_o_shape());
+  proto.set_first_token(result.first_token);
+  Frame frame = ToFrame(proto);
+  frame.tensors.push_back({kOField, o.bytes});
+  if (lse_format == LseFormat()) {
+    frame.tensors.push_back({kLseField, lse.bytes});
+  } else if (lse_format) {
+    std::vector<float> values(o.shape.rows());
+    ExportLse(lse, {values.data(), *lse_format, o.shape}, 0);
+    frame.tensors.push_back({kLseField, ToCord(std::move(values))});
+  }
+  return frame;
+}
+
+StatusOr<Result> DecodeResult(const Frame& frame) {
+  ASSIGN_OR_RETURN(const v1::AttendResponse proto, Parse<v1::AttendResponse>(frame.fields));
+  ASSIGN_OR_RETURN(const TensorShape shape, DecodeShape("o", proto.o_shape()));
+  ASSIGN_OR_RETURN(Tensor o, MakeTensor("o", shape, frame.Bytes(kOField)));
+  return Result{proto.first_token(), {std::move(o), {LseShape(shape), frame.Bytes(kLseField)}}};
+}
+
+Frame Encode(const MergeCall& call) {
+  v1::MergeRequest proto;
+  EncodeShape(call.states[0].o.shape, *proto.mutable_o_shape());
+  EncodeLseFormat({}, *proto.mutable_lse_format());
+  EncodeLseFormat(call.out_lse_format, *proto.mutable_out_lse_format());
+  proto.set_out_dtype(EncodeEnum<v1::DType>(call.out_dtype));
+  Frame frame = ToFrame(proto);
+  for (const AttentionState& state : call.states) {
+    frame.tensors.push_back({kOField, state.o.bytes});
+    frame.tensors.push_back({kLseField, state.lse.bytes});
+  }
+  return frame;
+}
+
+StatusOr<MergeCall> DecodeMergeCall(const Frame& frame) {
+  ASSIGN_OR_RETURN(const v1::MergeRequest proto, ParseRequest<v1::MergeRequest>(frame));
+  ASSIGN_OR_RETURN(const TensorShape shape, DecodeShape("o", proto.o_shape()));
+  LseFormat format;
+  ASSIGN_OR_RETURN(format.base, DecodeEnum("lse_format.base", proto.lse_format().base(), LseBase::kTwo));
+  ASSIGN_OR_RETURN(format.layout,
+                   DecodeEnum("lse_format.layout", proto.lse_format().layout(), LseLayout::kHeadsTokens));
+  ASSIGN_OR_RETURN(const auto out_dtype, DecodeOptionalEnum("out_dtype", proto.out_dtype(), kLastDType));
+  MergeCall call{.states = {}, .out_dtype = out_dtype.value_or(shape.dtype), .out_lse_format = format};
+  if (proto.has_out_lse_format()) {
+    ASSIGN_OR_RETURN(call.out_lse_format, DecodeResultLseFormat(proto.out_lse_format()));
+  }
+
+  const std::vector<absl::Cord> os = frame.RepeatedBytes(kOField);
+  const std::vector<absl::Cord> lses = frame.RepeatedBytes(kLseField);
+  if (os.size() != lses.size()) return Invalid("o has ", os.size(), " states, but lse has ", lses.size());
+  RETURN_IF_ERROR(ValidateMerge(os.size(), shape, call.out_dtype));
+  for (size_t i = 0; i < os.size(); ++i) {
+    ASSIGN_OR_RETURN(Tensor o, MakeTensor(absl::StrCat("o[", i, "]").c_str(), shape, os[i]));
+    RETURN_IF_ERROR(MakeTensor(absl::StrCat("lse[", i, "]").c_str(), LseShape(shape), lses[i]).status());
+    std::vector<float> lse(shape.rows());
+    CopyTo(lses[i], lse.data());
+    call.states.push_back({std::move(o), ImportLse({lse.data(), format, shape}, 0, shape.tokens)});
+  }
+  return call;
+}
+
+Frame Encode(const ShardRequest& request) {
+  v1::ShardRequest proto;
+  *proto.mutable_cache() = Encode(request.cache);
+  for (const ShardEntry& entry : request.entries) {
+    v1::ShardRequest::Entry& to = *proto.add_entries();
+    to.set_sequence(entry.sequence);
+    EncodeSpans(entry.writes, *to.mutable_writes());
+    EncodeRange(entry.queries, *to.mutable_queries());
+    for (const PositionRange range : entry.keys) EncodeRange(range, *to.add_keys());
+  }
+  return EncodeWork(request, proto);
+}
+
+StatusOr<ShardRequest> DecodeShardRequest(const Frame& frame) {
+  ASSIGN_OR_RETURN(v1::ShardRequest proto, ParseRequest<v1::ShardRequest>(frame));
+  ShardRequest request;
+  RETURN_IF_ERROR(DecodeWork(proto, frame, request));
+  ASSIGN_OR_RETURN(request.cache, Decode(proto.cache()));
+  request.out_dtype = request.out_dtype.value_or(DType::kFloat32);
+  request.entries.reserve(proto.entries_size());
+  for (v1::ShardRequest::Entry& entry : *proto.mutable_entries()) {
+    request.entries.push_back({std::move(*entry.mutable_sequence()),
+                               DecodeSpans(entry.writes()),
+                               {entry.queries().begin(), entry.queries().end()},
+                               {}});
+    for (const v1::PositionRange& range : entry.keys())
+      request.entries.back().keys.push_back({range.begin(), range.end()});
+  }
+  return request;
+}
+
+Frame Encode(const ShardReply& reply) {
+  v1::ShardResponse proto;
+  EncodeShape(reply.state.o.shape, *proto.mutable_o_shape());
+  for (const Spans& covered : reply.covered) EncodeSpans(covered, *proto.add_covered()->mutable_spans());
+  Frame frame = ToFrame(proto);
+  frame.tensors = {{kOField, reply.state.o.bytes}, {kLseField, reply.state.lse.bytes}};
+  return frame;
+}
+
+StatusOr<ShardReply> DecodeShardReply(const Frame& frame) {
+  ASSIGN_OR_RETURN(const v1::ShardResponse proto, Parse<v1::ShardResponse>(frame.fields));
+  const v1::TensorShape& o = proto.o_shape();
+  ASSIGN_OR_RETURN(const DType dtype, DecodeEnum("o_shape.dtype", o.dtype(), kLastDType));
+  const TensorShape shape{dtype, o.tokens(), o.heads(), o.dim()};
+  ShardReply reply{{{shape, frame.Bytes(kOField)}, {LseShape(shape), frame.Bytes(kLseField)}}, {}};
+  reply.covered.reserve(proto.covered_size());
+  for (const v1::Spans& covered : proto.covered()) reply.covered.push_back(DecodeSpans(covered.spans()));
+  return reply;
+}
+
+}  // namespace shardattn::wire

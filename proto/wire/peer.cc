@@ -1,0 +1,81 @@
+#include "proto/wire/peer.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include "proto/wire/call_stream.h"
+#include "proto/wire/grpc.h"
+
+namespace shardattn::wire {
+namespace {
+
+constexpr int kConnectTimeoutMs = 5000;
+
+Task<> RunStream(std::shared_ptr<CallStream> stream) { co_await stream->Run(); }
+
+}  // namespace
+
+// A failed channel is dropped rather than left to back off, so a server that is back is used at once.
+const std::shared_ptr<grpc::Channel>& Peer::Connect() {
+  if (stream_ != nullptr && !stream_->usable()) {
+    stream_.reset();
+    channel_.reset();
+  }
+  if (channel_ != nullptr) return channel_;
+  grpc::ChannelArguments arguments;
+  Tune([&](const char* name, int value) { arguments.SetInt(name, value); });
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // Or every loop would share one connection.
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kConnectTimeoutMs);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  arguments.SetMaxReceiveMessageSize(-1);
+  channel_ = grpc::CreateCustomChannel(options_.address, grpc::InsecureChannelCredentials(), arguments);
+  return channel_;
+}
+
+Task<StatusOr<Frame>> Peer::Unary(Context context, std::string method, Frame request) {
+  const bool was_connected = channel_ != nullptr;
+  StatusOr<Frame> reply = co_await TryUnary(context, method, request);
+  if (was_connected && absl::IsUnavailable(reply.status()))
+    reply = co_await TryUnary(context, method, request);
+  co_return reply;
+}
+
+Task<StatusOr<Frame>> Peer::TryUnary(Context context, const std::string& method, const Frame& request) {
+  CO_RETURN_IF_ERROR(context.Check());
+  grpc::ClientContext call;
+  call.set_deadline(std::chrono::system_clock::now() + (context.deadline - loop_.Now()));
+  const Cancellation::Watch watch(*context.cancellation, [&call] { call.TryCancel(); });
+  grpc::GenericStub stub(Connect());
+  const auto exchange = stub.PrepareUnaryCall(&call, method, ToByteBuffer(request), loop_.queue());
+  exchange->StartCall();
+  grpc::ByteBuffer reply;
+  grpc::Status outcome;
+  Operation finished;
+  exchange->Finish(&reply, &outcome, &finished);
+  co_await finished;
+
+  const Status status = FromGrpc(outcome);
+  if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) channel_.reset();
+  CO_RETURN_IF_ERROR(status);
+  co_return FromByteBuffer(reply);
+}
+
+Task<StatusOr<Frames>> Peer::Call(Context context, Frame request, size_t reply_bytes) {
+  CO_RETURN_IF_ERROR(context.Check());
+  if (stream_ == nullptr || !stream_->usable()) {
+    stream_ = std::make_shared<CallStream>(loop_, Connect(), options_);
+    streams_.Start(RunStream(stream_));
+  }
+  const std::shared_ptr<CallStream> stream = stream_;
+  co_return co_await stream->Call(context, std::move(request), reply_bytes);
+}
+
+Task<> Peer::Close() {
+  if (stream_ != nullptr) std::exchange(stream_, nullptr)->Retire();
+  co_await streams_.Join();
+  channel_.reset();
+}
+
+}  // namespace shardattn::wire

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "base/arena.h"
+#include "base/context.h"
+#include "proto/wire/event_loop.h"
+#include "proto/wire/frame.h"
+
+namespace grpc {
+class Channel;
+}
+
+namespace shardattn::wire {
+
+class CallStream;
+
+// The pieces of one reply.
+using Frames = absl::InlinedVector<Frame, 1>;
+
+// One event loop's connection to one server, made when it is needed and again after it breaks.
+// Use it only on that loop.
+class Peer {
+ public:
+  struct Options {
+    std::string address;
+    std::string stream_method;
+    bool shared_memory = true;  // Where the server can offer it.
+
+    // Set this if the tensors given to Call() are borrowed. gRPC may read a message after its call has
+    // timed out, so they are then sent from a copy, in this arena while it has room.
+    std::shared_ptr<Arena> copies;
+  };
+
+  Peer(EventLoop& loop, Options options) : loop_(loop), options_(std::move(options)) {}
+
+  // The method must be safe to repeat: it is, once, if the connection had gone stale.
+  Task<StatusOr<Frame>> Unary(Context context, std::string method, Frame request);
+
+  // Unary(), for messages without tensors.
+  template <class Response, class Request>
+  Task<StatusOr<Response>> Ask(Context context, std::string method, const Request& request) {
+    CO_ASSIGN_OR_RETURN(const Frame reply, co_await Unary(context, std::move(method), ToFrame(request)));
+    co_return Parse<Response>(reply.fields);
+  }
+
+  // A call on the long-lived stream. `reply_bytes` is how much its reply's tensors take.
+  Task<StatusOr<Frames>> Call(Context context, Frame request, size_t reply_bytes);
+
+  // Await it, with no call in flight, before destroying the peer.
+  Task<> Close();
+
+ private:
+  const std::shared_ptr<grpc::Channel>& Connect();
+  Task<StatusOr<Frame>> TryUnary(Context context, const std::string& method, const Frame& request);
+
+  EventLoop& loop_;
+  const Options options_;
+  std::shared_ptr<grpc::Channel> channel_;
+  std::shared_ptr<CallStream> stream_;
+  TaskGroup streams_;
+};
+
+}  // namespace shardattn::wire

@@ -1,0 +1,185 @@
+// shardattn-server: its flags, its signals and its exit status.
+#include <malloc.h>
+#include <poll.h>
+#include <sys/signalfd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <iostream>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "base/command_line.h"
+#include "base/cores.h"
+#include "base/descriptor.h"
+#include "proto/wire/event_loop.h"
+#include "server/server.h"
+#include "spdlog/sinks/stdout_sinks.h"
+#include "spdlog/spdlog.h"
+
+namespace {
+using List = std::vector<std::string>;
+const shardattn::ServerOptions& Defaults() {
+  static const shardattn::ServerOptions kDefaults;
+  return kDefaults;
+}
+}  // namespace
+
+ABSL_FLAG(List, roles, List({"merge", "prefill", "decode"}), "Any of merge, prefill and decode");
+ABSL_FLAG(List, listen, Defaults().listen,
+          "HOST:PORT or unix:PATH. Port 0 picks a free one. Each further address hosts another shard");
+ABSL_FLAG(List, prefill_shards, {}, "For the merge role: addresses of other processes' prefill shards");
+ABSL_FLAG(List, decode_shards, {}, "For the merge role: addresses of other processes' decode shards");
+ABSL_FLAG(
+    std::string, device, "auto",
+    "cpu, cuda:N, or auto: the first GPU if there is one and the process has a shard, otherwise the CPU");
+ABSL_FLAG(int, cpu_threads, 0, "Threads that compute on the CPU; 0 for one on each core");
+ABSL_FLAG(int, loops, std::clamp(shardattn::UsableCores() / 2, 1, 4), "Event loops for each address");
+ABSL_FLAG(absl::Duration, poll_time, absl::FromChrono(shardattn::wire::DefaultPollTime()),
+          "How long a loop polls after an event before it sleeps");
+ABSL_FLAG(int, span_tokens, Defaults().span_tokens,
+          "How many tokens of a prompt go to one prefill shard at a time");
+ABSL_FLAG(int, buffer_mib, Defaults().buffer_bytes >> 20,
+          "Memory for tensors in flight, and as much again for requests");
+ABSL_FLAG(int, shared_mib, Defaults().shared_bytes >> 20,
+          "Shared memory for callers on this host; 0 turns it off, also toward shards");
+ABSL_FLAG(int, max_message_mib, Defaults().max_message_bytes >> 20,
+          "The largest request, and the largest unary reply");
+ABSL_FLAG(int, max_calls, Defaults().max_calls, "Unary calls and streams open at once");
+ABSL_FLAG(absl::Duration, default_timeout, absl::FromChrono(Defaults().default_timeout),
+          "For a call that sets none, and for a reply that its caller leaves unread");
+ABSL_FLAG(absl::Duration, grace, absl::FromChrono(Defaults().grace),
+          "How long calls in flight may take after SIGTERM");
+ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error");
+ABSL_FLAG(bool, stop_with_stdin, false,
+          "Stop when standard input closes, as it does when a parent process dies");
+
+namespace shardattn {
+namespace {
+
+StatusOr<Duration> DurationFlag(const absl::Flag<absl::Duration>& flag, absl::Duration low) {
+  ASSIGN_OR_RETURN(const absl::Duration value, FlagBetween(flag, low, absl::Hours(24)));
+  return absl::ToChronoNanoseconds(value);
+}
+
+Status ReadRoles(ServerOptions& options) {
+  const List roles = absl::GetFlag(FLAGS_roles);
+  options.merge = std::ranges::count(roles, "merge") > 0;
+  options.prefill = std::ranges::count(roles, "prefill") > 0;
+  options.decode = std::ranges::count(roles, "decode") > 0;
+  if (roles.empty() || std::ssize(roles) != int{options.merge} + int{options.prefill} + int{options.decode}) {
+    return Invalid("--roles is \"", absl::StrJoin(roles, ","),
+                   "\"; it takes merge, prefill and decode, each at most once");
+  }
+  options.listen = absl::GetFlag(FLAGS_listen);
+  options.prefill_shards = absl::GetFlag(FLAGS_prefill_shards);
+  options.decode_shards = absl::GetFlag(FLAGS_decode_shards);
+  if (options.listen.empty()) return Invalid("--listen needs an address");
+  if (options.listen.size() > 1 && !options.prefill && !options.decode)
+    return Invalid("--listen takes several addresses only for shards");
+  for (const List* shards : {&options.prefill_shards, &options.decode_shards}) {
+    if (!shards->empty() && !options.merge)
+      return Invalid("--prefill_shards and --decode_shards need the merge role");
+    if (std::ranges::count(*shards, "") > 0)
+      return Invalid("--prefill_shards or --decode_shards has an empty address");
+  }
+  return absl::OkStatus();
+}
+
+StatusOr<ServerOptions> ReadOptions() {
+  constexpr size_t kMebibyte = 1 << 20;
+  ServerOptions options;
+  RETURN_IF_ERROR(ReadRoles(options));
+  ASSIGN_OR_RETURN(options.loops, FlagBetween(FLAGS_loops, 1, 256));
+  ASSIGN_OR_RETURN(options.span_tokens, FlagBetween(FLAGS_span_tokens, 1, kMaxPosition));
+  ASSIGN_OR_RETURN(options.max_calls, FlagBetween(FLAGS_max_calls, 1, 1 << 20));
+  ASSIGN_OR_RETURN(const int message_mib, FlagBetween(FLAGS_max_message_mib, 8, 2047));
+  ASSIGN_OR_RETURN(const int buffer_mib, FlagBetween(FLAGS_buffer_mib, message_mib, 1 << 20));
+  ASSIGN_OR_RETURN(const int shared_mib, FlagBetween(FLAGS_shared_mib, 0, 1 << 20));
+  options.max_message_bytes = message_mib * kMebibyte;
+  options.buffer_bytes = buffer_mib * kMebibyte;
+  options.shared_bytes = shared_mib * kMebibyte;
+  ASSIGN_OR_RETURN(options.poll_time, DurationFlag(FLAGS_poll_time, absl::ZeroDuration()));
+  ASSIGN_OR_RETURN(options.default_timeout, DurationFlag(FLAGS_default_timeout, absl::Milliseconds(1)));
+  ASSIGN_OR_RETURN(options.grace, DurationFlag(FLAGS_grace, absl::ZeroDuration()));
+  return options;
+}
+
+Status StartLogging() {
+  const std::string name = absl::GetFlag(FLAGS_log_level);
+  const spdlog::level::level_enum level = spdlog::level::from_str(name);
+  if (level == spdlog::level::off)
+    return Invalid("--log_level is \"", name, "\"; it takes debug, info, warning or error");
+  spdlog::set_default_logger(spdlog::stderr_logger_mt("shardattn"));
+  spdlog::set_level(level);
+  return absl::OkStatus();
+}
+
+void TuneProcess() {
+  // Distributions build Abseil with a deadlock detector that costs a fifth of a small call.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  // gRPC reads into malloc's memory. Handing that back after every message means faulting it in again.
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);   // NOLINT(concurrency-mt-unsafe): no thread has started.
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);  // NOLINT(concurrency-mt-unsafe)
+}
+
+// Call it before any thread starts, so that they all inherit the mask.
+Descriptor CatchStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return Descriptor(signalfd(-1, &signals, SFD_CLOEXEC));
+}
+
+void AwaitStop(const Descriptor& signals) {
+  // poll() reports a hang-up whatever it is asked for, and skips a negative descriptor.
+  pollfd sources[] = {{signals.get(), POLLIN, 0},
+                      {absl::GetFlag(FLAGS_stop_with_stdin) ? STDIN_FILENO : -1, 0, 0}};
+  while (poll(sources, 2, -1) < 0 && errno == EINTR) {
+  }
+}
+
+Status Serve() {
+  const Descriptor signals = CatchStopSignals();
+  TuneProcess();
+  RETURN_IF_ERROR(StartLogging());
+  ASSIGN_OR_RETURN(const ServerOptions options, ReadOptions());
+
+  // States reach a merge service in host memory, and two processes that take turns on a GPU slow each other.
+  std::string device_name = absl::GetFlag(FLAGS_device);
+  if (device_name == "auto" && !options.prefill && !options.decode) device_name = "cpu";
+  ASSIGN_OR_RETURN(const int threads, FlagBetween(FLAGS_cpu_threads, 0, 4096));
+  ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(device_name, {.threads = threads}));
+  device_name = device->name();
+
+  std::atomic<bool> device_failed = false;
+  const auto on_failure = [&](const Status& status) {
+    if (device_failed.exchange(true)) return;
+    spdlog::error("{} is unusable: {}", device_name, std::string(status.message()));
+    kill(getpid(), SIGTERM);
+  };
+  ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options, std::move(device), on_failure));
+  const std::string addresses = absl::StrJoin(server->addresses(), ",");
+  spdlog::info("serving {} on {} with {}", absl::StrJoin(absl::GetFlag(FLAGS_roles), ","), addresses,
+               device_name);
+  std::cout << addresses << '\n' << std::flush;
+
+  AwaitStop(signals);
+  spdlog::info("stopping");
+  server.reset();
+  return device_failed ? absl::InternalError("stopped because the device failed") : absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace shardattn
+
+int main(int argc, char** argv) {
+  return shardattn::RunProgram(
+      argc, argv, "serves attention over a sharded KV cache. It prints its addresses once it is ready.",
+      shardattn::Serve);
+}

@@ -1,0 +1,48 @@
+// What the calls of a process draw on.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "base/arena.h"
+#include "kernels/device.h"
+
+namespace shardattn::rpc {
+
+// A bound on a sum. Thread-safe.
+class Budget {
+ public:
+  // Gives its amount back when destroyed.
+  using Share = std::unique_ptr<void, absl::AnyInvocable<void(void*)>>;
+
+  explicit Budget(size_t limit) : limit_(limit) {}
+
+  size_t limit() const { return limit_; }
+
+  // Null if the limit would be passed.
+  Share Take(size_t amount) {
+    Share share(this, [this, amount](void* /*self*/) { used_ -= amount; });
+    if (used_.fetch_add(amount) + amount > limit_) share.reset();
+    return share;
+  }
+
+ private:
+  const size_t limit_;
+  std::atomic<size_t> used_ = 0;
+};
+
+// Shared, because gRPC can let go of a message, and with it a region, at any time.
+struct Resources {
+  std::unique_ptr<Device> device;
+  std::shared_ptr<Arena> arena;
+  std::unique_ptr<Pin> arena_pin;
+
+  Budget open_calls;     // A stream counts as one.
+  Budget request_bytes;  // Of the calls being served.
+  Budget region_bytes;
+
+  size_t max_message_bytes;
+  Duration default_timeout;
+};
+
+}  // namespace shardattn::rpc

@@ -1,0 +1,23 @@
+// The services of proto/, as handlers over the core. What they are given outlives them.
+#pragma once
+
+#include <vector>
+
+#include "server/rpc/method.h"
+
+namespace shardattn {
+class MergeService;
+class Shard;
+}  // namespace shardattn
+
+namespace shardattn::rpc {
+
+// A unary reply may be no larger than `max_message_bytes`.
+Service AttentionRpcs(MergeService& merge, size_t max_message_bytes);
+Service MergeRpcs(MergeService& merge);
+Service ShardRpcs(Shard& shard);
+
+// gRPC's own health service runs on threads that would take turns at polling with the event loops.
+Service HealthService(const std::vector<Service>& services);
+
+}  // namespace shardattn::rpc

@@ -1,0 +1,67 @@
+#include "server/rpc/stream_region.h"
+
+#include <algorithm>
+
+namespace shardattn::rpc {
+
+std::shared_ptr<StreamRegion> StreamRegion::Create(const std::shared_ptr<Resources>& resources) {
+  Budget::Share share = resources->region_bytes.Take(wire::kRegionBytes);
+  if (share == nullptr) return nullptr;
+  StatusOr<wire::Region> region = wire::Region::Create();
+  return region.ok() ? std::make_shared<StreamRegion>(resources, std::move(share), *std::move(region))
+                     : nullptr;
+}
+
+StreamRegion::~StreamRegion() { resources_->arena->Disown(region_.mapping.bytes()); }
+
+StatusOr<Room> StreamRegion::Resolve(const v1::CallHeader& header, wire::Frame& request) {
+  if (!pin_) {
+    pin_ = resources_->device->PinHostMemory(region_.mapping.bytes());
+    if (pin_->ok()) resources_->arena->Adopt(region_.mapping.bytes());
+  }
+  if (header.inputs_size() > wire::kLastTensorField - wire::kFirstTensorField + 1)
+    return Invalid("header.inputs has too many extents");
+  for (const v1::Extent& extent : header.inputs()) {
+    ASSIGN_OR_RETURN(const std::span<std::byte> bytes, Bytes(extent));
+    request.tensors.push_back({extent.field(), Share(bytes.data(), bytes.size(), shared_from_this())});
+  }
+  ASSIGN_OR_RETURN(const std::span<std::byte> room, Bytes(header.reply_room()));
+  return Room{room, shared_from_this()};
+}
+
+void StreamRegion::Refer(const Room& room, bool may_copy, wire::Frame& reply, v1::ReplyHeader& header) const {
+  const auto in_room = [&](const wire::Frame::Tensor& tensor) {
+    const auto flat = tensor.bytes.TryFlat();
+    return flat &&
+           reinterpret_cast<uintptr_t>(flat->data()) - reinterpret_cast<uintptr_t>(room.bytes.data()) <
+               room.bytes.size();
+  };
+  std::span<std::byte> free =
+      may_copy && std::ranges::none_of(reply.tensors, in_room) ? room.bytes : std::span<std::byte>();
+  for (wire::Frame::Tensor& tensor : std::exchange(reply.tensors, {})) {
+    const size_t size = tensor.bytes.size();
+    const std::byte* data = in_room(tensor) ? FlatData(tensor.bytes) : nullptr;
+    if (data == nullptr && size > 0 && size <= free.size()) {
+      CopyTo(tensor.bytes, free.data());
+      data = std::exchange(free, free.subspan(size)).data();
+    }
+    if (data == nullptr) {
+      reply.tensors.push_back(std::move(tensor));
+      continue;
+    }
+    v1::Extent& extent = *header.add_outputs();
+    extent.set_field(tensor.field);
+    extent.set_offset(data - region_.mapping.bytes().data());
+    extent.set_size(size);
+  }
+}
+
+StatusOr<std::span<std::byte>> StreamRegion::Bytes(const v1::Extent& extent) const {
+  const std::span<std::byte> all = region_.mapping.bytes();
+  if (extent.offset() <= all.size() && extent.size() <= all.size() - extent.offset())
+    return all.subspan(extent.offset(), extent.size());
+  return Invalid("the header has an extent of ", extent.size(), " bytes at offset ", extent.offset(),
+                 ", outside the stream's ", all.size(), " bytes of shared memory");
+}
+
+}  // namespace shardattn::rpc

@@ -1,0 +1,177 @@
+#include "server/rpc/stream_server.h"
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
+#include "proto/wire/status.h"
+#include "server/rpc/stream_region.h"
+
+namespace shardattn::rpc {
+namespace {
+
+// With this much unanswered, a stream is not read, and flow control makes its caller wait.
+constexpr size_t kMaxCalls = 256;
+constexpr size_t kMaxBytes = size_t{32} << 20;
+
+bool IsOnThisHost(const std::string& peer) {
+  return absl::StartsWith(peer, "unix") || absl::StartsWith(peer, "ipv4:127.") ||
+         absl::StartsWith(peer, "ipv6:[::1]") || absl::StartsWith(peer, "ipv6:%5B::1%5D");
+}
+
+class StreamServer {
+ public:
+  StreamServer(ServerCall& call, const Method& method) : call_(call), method_(method) {}
+
+  Task<> Run() {
+    co_await Greet();
+    const Cancellation::Watch watch(call_.draining, [this] { changed_.NotifyAll(); });
+    TaskGroup reader;
+    reader.Start(ReadRequests());
+    while (reading_ && !call_.draining.cancelled()) co_await changed_.Wait();
+    if (reading_) outcome_ = absl::UnavailableError("the server is stopping");
+    reading_ = false;
+    co_await requests_.Join();
+    co_await call_.Finish(outcome_);
+    co_await reader.Join();
+  }
+
+ private:
+  // One call on the stream.
+  class Request final : public Replier {
+   public:
+    Request(StreamServer& server, uint64_t id)
+        : server_(server), id_(id), watch_(server.call_.cancelled, [this] { cancellation.Cancel(); }) {
+      server_.unanswered_[id] = this;
+    }
+    ~Request() override { server_.bytes_ -= bytes_; }
+
+    Task<Status> Send(wire::Frame frame, bool more) override {
+      v1::ReplyHeader header;
+      header.set_more(more);
+      if (!shared_room.bytes.empty())
+        server_.region_->Refer(shared_room, /*may_copy=*/!more && !in_pieces_, frame, header);
+      in_pieces_ = true;
+      return Write(header, frame);
+    }
+
+    Task<Status> Fail(const Status& status) {
+      v1::ReplyHeader header;
+      *header.mutable_error() = wire::ToProto(status);
+      wire::Frame frame;
+      return Write(header, frame);
+    }
+
+    void Expect(size_t bytes) override {
+      bytes_ += bytes;
+      server_.bytes_ += bytes;
+    }
+
+    Room room() const override { return shared_room; }
+    Cancellation& draining() override { return server_.call_.draining; }
+
+    bool answered() const { return answered_; }
+
+    Cancellation cancellation;
+    Room shared_room;
+
+   private:
+    Task<Status> Write(v1::ReplyHeader& header, wire::Frame& frame) {
+      // The caller may use the id again as soon as it has this message.
+      answered_ = !header.more();
+      if (answered_) server_.unanswered_.erase(id_);
+      header.set_id(id_);
+      frame.header = header.SerializeAsString();
+      return server_.call_.Write(wire::ToByteBuffer(frame));
+    }
+
+    StreamServer& server_;
+    const uint64_t id_;
+    const Cancellation::Watch watch_;
+    size_t bytes_ = 0;
+    bool in_pieces_ = false;
+    bool answered_ = false;
+  };
+
+  Task<> Greet() {
+    if (call_.context.client_metadata().contains(wire::kRegionMetadata) &&
+        IsOnThisHost(call_.context.peer())) {
+      region_ = StreamRegion::Create(call_.resources);
+    }
+    if (region_ != nullptr) call_.context.AddInitialMetadata(wire::kRegionMetadata, region_->offer());
+    wire::Operation sent;
+    call_.stream.SendInitialMetadata(&sent);
+    co_await sent;
+  }
+
+  Task<> ReadRequests() {
+    while (reading_) {
+      while (requests_.running() >= kMaxCalls || bytes_ >= kMaxBytes)
+        co_await requests_.Join(requests_.running() - 1);
+      if (!reading_) break;
+      std::optional<StatusOr<wire::Frame>> frame = co_await call_.Read();
+      if (!frame || !reading_) break;
+      outcome_ = frame->ok() ? Start(**std::move(frame)) : frame->status();
+      if (!outcome_.ok()) break;
+    }
+    reading_ = false;
+    changed_.NotifyAll();
+  }
+
+  // A failure here ends the stream, since no reply could say which call it is for.
+  Status Start(wire::Frame frame) {
+    ASSIGN_OR_RETURN(v1::CallHeader header, wire::Parse<v1::CallHeader>(frame.header));
+    const auto same_id = unanswered_.find(header.id());
+    if (header.cancel()) {
+      if (same_id != unanswered_.end()) same_id->second->cancellation.Cancel();
+    } else if (same_id != unanswered_.end()) {
+      return Invalid("header.id ", header.id(), " is that of a call which is still unanswered");
+    } else {
+      requests_.Start(Serve(std::move(header), std::move(frame)));
+    }
+    return absl::OkStatus();
+  }
+
+  Task<> Serve(v1::CallHeader header, wire::Frame frame) {
+    Request request(*this, header.id());
+    const size_t bytes = WireBytes(frame);
+    request.Expect(bytes);
+    Status status = Resolve(header, frame, request);
+    if (status.ok()) {
+      std::optional<Duration> timeout;
+      if (header.timeout_us() > 0)
+        timeout = std::chrono::microseconds(std::min(header.timeout_us(), INT64_MAX / 1000));
+      status = co_await call_.Handle(method_, call_.ContextFor(timeout, request.cancellation),
+                                     std::move(frame), bytes, request);
+    }
+    if (!request.answered()) (co_await request.Fail(status)).IgnoreError();
+  }
+
+  Status Resolve(const v1::CallHeader& header, wire::Frame& frame, Request& request) const {
+    if (call_.cancelled.cancelled()) return absl::CancelledError("the caller has gone");
+    if (header.timeout_us() < 0) return Invalid("header.timeout_us is negative");
+    if (header.inputs().empty() && !header.has_reply_room()) return absl::OkStatus();
+    if (region_ == nullptr) return Invalid("the header refers to shared memory, and this stream has none");
+    ASSIGN_OR_RETURN(request.shared_room, region_->Resolve(header, frame));
+    return absl::OkStatus();
+  }
+
+  ServerCall& call_;
+  const Method& method_;
+  std::shared_ptr<StreamRegion> region_;
+
+  TaskGroup requests_;
+  absl::flat_hash_map<uint64_t, Request*> unanswered_;
+  size_t bytes_ = 0;
+
+  bool reading_ = true;
+  Status outcome_;
+  Condition changed_;
+};
+
+}  // namespace
+
+Task<> ServeCallStream(ServerCall& call, const Method& method) {
+  StreamServer server(call, method);
+  co_await server.Run();
+}
+
+}  // namespace shardattn::rpc
