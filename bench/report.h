@@ -9,15 +9,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "base/percentile.h"
 #include "kernels/reference/reference.h"
 
 namespace shardattn::bench {
-
-// Sorts `values`.
-inline double Percentile(std::vector<double>& values, double percent) {
-  std::ranges::sort(values);
-  return values[static_cast<size_t>(static_cast<double>(values.size() - 1) * percent / 100)];
-}
 
 // A wrong answer is never timed.
 inline double Verified(const std::string& workload, const reference::ErrorMeter& meter) {

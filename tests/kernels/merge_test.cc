@@ -133,7 +133,7 @@ TEST_P(MergeKernelTest, NarrowingRoundsToNearestEvenAndSaturates) {
       expected.insert(expected.end(), {low, low, bits % 2 == 0 ? -low : -high, high});
     }
     const TensorView view{{kFp32, 1, 1, std::ssize(inputs)}, inputs.data()};
-    const HostTensor merged = rig.Merge({{HostTensor(view), Row(0, 0).lse}}, dtype).o;
+    const HostTensor merged = rig.Merge({{HostTensor::CopyOf(view), Row(0, 0).lse}}, dtype).o;
     HostTensor narrowed(merged.shape());
     cpu::Narrow(inputs, dtype, static_cast<std::byte*>(narrowed.mutable_view().data));
     for (int64_t i = 0; i < merged.size(); ++i) {

@@ -29,8 +29,8 @@ std::vector<PositionRange> PageRanges(const reference::Problem& problem) {
 }
 
 StateTensors Collect(const TensorShape& shape, const Buffer& out, const Buffer& lse) {
-  return {HostTensor(TensorView{shape, out.data()}),
-          HostTensor(TensorView{{DType::kFloat32, shape.tokens, shape.heads, 1}, lse.data()})};
+  return {HostTensor::CopyOf({shape, out.data()}),
+          HostTensor::CopyOf({{DType::kFloat32, shape.tokens, shape.heads, 1}, lse.data()})};
 }
 
 }  // namespace

@@ -1,0 +1,102 @@
+#include "client/attend_call.h"
+
+#include "model/validate.h"
+#include "proto/wire/messages.h"
+
+namespace shardattn::client {
+namespace {
+
+// Small enough to stay in a core's cache through its copies, and for the stages of a call to overlap.
+constexpr size_t kPieceBytes = (1 << 20) + (32 << 10);
+
+Status BorrowInput(const char* field, const std::optional<TensorView>& view, std::optional<Tensor>& tensor) {
+  if (view) {
+    ASSIGN_OR_RETURN(tensor, BorrowTensor(field, *view));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+StatusOr<std::unique_ptr<AttendCall>> AttendCall::Prepare(Connection& connection, const CacheSpec& cache,
+                                                          int32_t layer, std::span<const BatchItem> batch,
+                                                          const Tensors& tensors,
+                                                          const CallOptions& options) {
+  RETURN_IF_ERROR(ValidateLayer(layer, cache));
+  auto call = std::make_unique<AttendCall>(connection, cache, layer,
+                                           Destination{tensors.out, tensors.lse, options.lse_format},
+                                           connection.DeadlineFor(options.timeout));
+  AttendRequest request;
+  request.cache = cache.name;
+  request.layer = layer;
+  request.phase = options.phase;
+  request.scale = options.scale;
+  request.mask.causal = options.causal;
+  RETURN_IF_ERROR(BorrowInput("q", tensors.q, request.q));
+  RETURN_IF_ERROR(BorrowInput("k", tensors.k, request.k));
+  RETURN_IF_ERROR(BorrowInput("v", tensors.v, request.v));
+  if (request.q) request.out_dtype = tensors.out.shape.dtype;
+  RETURN_IF_ERROR(call->AddEntries(batch, request));
+  RETURN_IF_ERROR(Validate(request, cache));
+  if (request.q) RETURN_IF_ERROR(call->destination_.Check(request.OutShape(cache)));
+  call->stages_ = Cut(std::move(request), cache, kPieceBytes, connection.lanes());
+  return call;
+}
+
+AttendCall::~AttendCall() {
+  for (const auto& [sequence, tokens] : writes_) sequence->EndWrite(layer_, tokens, outcome_);
+}
+
+Status AttendCall::AddEntries(std::span<const BatchItem> batch, AttendRequest& request) {
+  request.entries.reserve(batch.size());
+  for (const BatchItem& item : batch) {
+    const size_t index = request.entries.size();
+    if (item.sequence == nullptr || !item.sequence->state()->BelongsTo(cache_)) {
+      return Invalid("batch[", index, "] is not a sequence of cache ", Quoted(cache_.name));
+    }
+    const std::shared_ptr<SequenceState>& sequence = item.sequence->state();
+    if (!request.k && !request.v) {
+      if (!item.position)
+        return Invalid("batch[", index, "] needs a position, since the call has no k and v");
+      request.entries.push_back(sequence->Read(layer_, *item.position, item.tokens));
+      continue;
+    }
+    ASSIGN_OR_RETURN(Entry entry, sequence->BeginWrite(layer_, item.tokens));
+    writes_.emplace_back(sequence, item.tokens);
+    if (item.position.value_or(entry.position) != entry.position) {
+      return Invalid("batch[", index, "] has position ", *item.position, ", but the sequence goes on at ",
+                     entry.position);
+    }
+    request.entries.push_back(std::move(entry));
+  }
+  return absl::OkStatus();
+}
+
+Task<Status> AttendCall::Run(Lane& home) {
+  outcome_ = SequenceState::Outcome::kUnknown;
+  for (std::vector<Piece>& stage : stages_) {
+    const auto send = [&](Lane& lane, size_t index) { return Send(lane, stage[index]); };
+    CO_RETURN_IF_ERROR(co_await connection_.Spread(home, stage.size(), send));
+  }
+  outcome_ = SequenceState::Outcome::kStored;
+  co_return absl::OkStatus();
+}
+
+Task<Status> AttendCall::Send(Lane& lane, Piece& piece) const {
+  AttendRequest& request = piece.request;
+  const size_t reply_bytes = request.q ? StateBytes(request.OutShape(cache_)) : 0;
+  const auto call = [&] {
+    return lane.peer().Call(lane.ContextUntil(deadline_), wire::Encode(request, destination_.lse != nullptr),
+                            reply_bytes);
+  };
+  StatusOr<wire::Frames> reply = co_await call();
+  // A connection that broke while it was idle shows only when it is next used.
+  if (absl::IsUnavailable(reply.status()) && GetMissing(reply.status()).empty()) {
+    request.resend = true;
+    reply = co_await call();
+  }
+  if (!reply.ok() || !request.q) co_return reply.status();
+  co_return destination_.Fill(*reply, piece.first_token, request.q->shape.tokens);
+}
+
+}  // namespace shardattn::client

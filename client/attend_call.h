@@ -1,0 +1,46 @@
+#pragma once
+
+#include "client/connection.h"
+#include "client/results.h"
+#include "client/sequence_state.h"
+#include "model/pieces.h"
+
+namespace shardattn::client {
+
+// One call of Cache::Attend(), from the handles to the outputs.
+class AttendCall {
+ public:
+  // Refuses an invalid call here, so that none of its pieces is sent.
+  static StatusOr<std::unique_ptr<AttendCall>> Prepare(Connection& connection, const CacheSpec& cache,
+                                                       int32_t layer, std::span<const BatchItem> batch,
+                                                       const Tensors& tensors, const CallOptions& options);
+
+  AttendCall(Connection& connection, const CacheSpec& cache, int32_t layer, const Destination& destination,
+             Time deadline)
+      : connection_(connection),
+        cache_(cache),
+        layer_(layer),
+        destination_(destination),
+        deadline_(deadline) {}
+
+  // Tells the handles how their writes ended.
+  ~AttendCall();
+
+  Task<Status> Run(Lane& home);
+
+ private:
+  Status AddEntries(std::span<const BatchItem> batch, AttendRequest& request);
+  Task<Status> Send(Lane& lane, Piece& piece) const;
+
+  Connection& connection_;
+  const CacheSpec cache_;
+  const int32_t layer_;
+  const Destination destination_;
+  const Time deadline_;
+
+  Stages stages_;
+  std::vector<std::pair<std::shared_ptr<SequenceState>, int32_t>> writes_;  // With their token counts.
+  SequenceState::Outcome outcome_ = SequenceState::Outcome::kNotSent;
+};
+
+}  // namespace shardattn::client

@@ -1,0 +1,166 @@
+// The C++ client. docs/client.md introduces it; docs/protocol.md says what each status means.
+//
+// Clients, caches and sequences are thread-safe, but a layer of a sequence takes one write at a time.
+// Tensors are contiguous [tokens, heads, dim] in host memory.
+#pragma once
+
+#include <future>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "base/executor.h"
+#include "model/lse.h"
+#include "model/missing.h"
+#include "model/requests.h"
+
+namespace shardattn {
+
+namespace client {
+class Connection;
+class SequenceState;
+}  // namespace client
+
+struct ClientOptions {
+  // For each call that sets none.
+  Duration timeout = std::chrono::minutes(1);
+
+  // A large call is spread over this many, each with a thread. They open when they are first needed.
+  int connections = 4;
+
+  // With a server of the same user on the same host, tensors go through shared memory.
+  bool shared_memory = true;
+
+  // How long a waiting thread polls before it sleeps. By default 2 ms on 8 cores or more, otherwise not at
+  // all.
+  std::optional<Duration> poll_time;
+};
+
+struct CallOptions {
+  std::optional<float> scale;  // By default 1 / sqrt(head_dim).
+  bool causal = true;
+  Phase phase = Phase::kInferred;
+  LseFormat lse_format;
+  std::optional<Duration> timeout;
+};
+
+// With K and V a call stores them first. Without Q it only stores.
+struct Tensors {
+  std::optional<TensorView> q;
+  std::optional<TensorView> k;
+  std::optional<TensorView> v;
+  MutableTensorView out;  // [tokens, query heads, value_dim], of any floating-point type.
+  float* lse = nullptr;   // If wanted, one for each row of `out`.
+};
+
+class Sequence;
+
+// One sequence's share of a call's tokens.
+struct BatchItem {
+  const Sequence* sequence = nullptr;
+  int32_t tokens = 0;
+
+  // Of the first query. A call that only reads needs it; one that stores goes on at the sequence's end.
+  std::optional<int32_t> position;
+};
+
+// Runs on one of the client's threads, or at once if the call is refused. It must not block or make a
+// blocking call, but may start an asynchronous one.
+using Done = absl::AnyInvocable<void(Status)>;
+
+class Cache {
+ public:
+  const CacheSpec& spec() const { return *spec_; }
+
+  // Always a new sequence: the label only helps to find it in messages. Nothing is sent yet.
+  Sequence NewSequence(const std::string& label) const;
+
+  // One layer of a ragged batch. After a failure the outputs hold anything, and the sequences are as before.
+  Status Attend(int32_t layer, std::span<const BatchItem> batch, const Tensors& tensors,
+                const CallOptions& options = {}) const;
+
+  // The same without waiting. The tensors' memory must stay, unchanged, until the call is done.
+  void AttendAsync(int32_t layer, std::span<const BatchItem> batch, const Tensors& tensors,
+                   const CallOptions& options, Done done) const;
+  std::future<Status> AttendAsync(int32_t layer, std::span<const BatchItem> batch, const Tensors& tensors,
+                                  const CallOptions& options = {}) const;
+
+  // Frees the sequences' pages. Dropping a handle does not.
+  Status Release(std::span<const Sequence> sequences) const;
+
+ private:
+  friend class Client;
+  Cache(std::shared_ptr<client::Connection> connection, CacheSpec spec);
+
+  std::shared_ptr<client::Connection> connection_;
+  std::shared_ptr<const CacheSpec> spec_;
+};
+
+// A handle that keeps a sequence's lengths and epochs. Copies share them.
+class Sequence {
+ public:
+  const std::string& id() const;
+
+  // The tokens that calls have stored and returned OK for.
+  int32_t length(int32_t layer) const;
+
+  // Stores K and V, and attends.
+  Status Attend(int32_t layer, TensorView q, TensorView k, TensorView v, MutableTensorView out,
+                const CallOptions& options = {}) const;
+
+  // Only reads, with the first query at `position`.
+  Status AttendAt(int32_t layer, int32_t position, TensorView q, MutableTensorView out, float* lse = nullptr,
+                  const CallOptions& options = {}) const;
+
+  Status Append(int32_t layer, TensorView k, TensorView v, const CallOptions& options = {}) const;
+  Status Release() const { return cache_.Release({this, 1}); }
+
+  // For the library's own use.
+  const std::shared_ptr<client::SequenceState>& state() const { return state_; }
+
+ private:
+  friend Cache;
+  Sequence(Cache cache, std::shared_ptr<client::SequenceState> state)
+      : cache_(std::move(cache)), state_(std::move(state)) {}
+
+  Cache cache_;
+  std::shared_ptr<client::SequenceState> state_;
+};
+
+// A partial attention state from anywhere.
+struct StateView {
+  TensorView o;
+  const float* lse = nullptr;  // One for each row of `o`. -inf or +inf marks an empty row.
+};
+
+class Client {
+ public:
+  // `address` is a merge service's HOST:PORT or unix:PATH. Fails if none answers there.
+  static StatusOr<Client> Connect(const std::string& address, const ClientOptions& options = {});
+
+  Client(Client&&) = default;
+  Client& operator=(Client&&) = delete;
+
+  // Cancels the calls in flight and waits for them. Later calls on its caches and sequences fail.
+  ~Client();
+
+  // Creating the same cache again succeeds.
+  StatusOr<Cache> CreateCache(const CacheSpec& spec) const;
+  StatusOr<Cache> OpenCache(const std::string& name) const;
+  StatusOr<std::vector<CacheSpec>> ListCaches() const;
+  Status DeleteCache(const std::string& name) const;
+
+  // Joins states of one shape over disjoint keys. `format` is that of their LSEs and of `out_lse`.
+  Status Merge(std::span<const StateView> states, LseFormat format, MutableTensorView out,
+               float* out_lse = nullptr) const;
+
+ private:
+  explicit Client(std::shared_ptr<client::Connection> connection) : connection_(std::move(connection)) {}
+
+  std::shared_ptr<client::Connection> connection_;
+};
+
+}  // namespace shardattn

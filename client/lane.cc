@@ -1,0 +1,73 @@
+#include "client/lane.h"
+
+namespace shardattn::client {
+namespace {
+
+Task<> CancelOnLoop(Cancellation& cancellation) {
+  cancellation.Cancel();
+  co_return;
+}
+
+}  // namespace
+
+Lane::Lane(wire::Peer::Options options, Duration poll_time)
+    : poll_time_(poll_time),
+      loop_(poll_time),
+      peer_(loop_, std::move(options)),
+      thread_([this] { RunStartedTasks(); }) {}
+
+Lane::~Lane() {
+  Start(peer_.Close());
+  const std::scoped_lock lock(mutex_);
+  stopping_ = true;
+  changed_.notify_one();
+}
+
+bool Lane::TryRun(Task<>& task) {
+  std::unique_lock lock(mutex_);
+  if (std::exchange(running_, true)) return false;
+  lock.unlock();
+  TaskGroup group;
+  group.Start(std::move(task));
+  loop_.RunUntil([&] { return group.running() == 0; });
+  lock.lock();
+  running_ = false;
+  if (started_tasks_ > 0) changed_.notify_one();
+  return true;
+}
+
+void Lane::Start(Task<> task) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (started_tasks_++ == 0) changed_.notify_one();
+  }
+  loop_.Post([this, task = std::move(task)]() mutable { Count(std::move(task)); });
+}
+
+void Lane::Cancel() { Start(CancelOnLoop(cancellation_)); }
+
+Detached Lane::Count(Task<> task) {
+  co_await std::move(task);
+  --started_tasks_;
+}
+
+void Lane::RunStartedTasks() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [this] { return !running_ && (started_tasks_ > 0 || stopping_); });
+    if (started_tasks_ == 0) return;
+    running_ = true;
+    lock.unlock();
+    loop_.RunUntil([this] { return started_tasks_ == 0; });
+    lock.lock();
+    running_ = false;
+
+    // The next layer's call is usually close behind, and waking this thread would delay it.
+    lock.unlock();
+    for (const Time until = loop_.Now() + poll_time_; started_tasks_ == 0 && loop_.Now() < until;)
+      std::this_thread::yield();
+    lock.lock();
+  }
+}
+
+}  // namespace shardattn::client
