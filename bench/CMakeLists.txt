@@ -2,3 +2,7 @@ if(SHARDATTN_CUDA)
   add_executable(gpu-kernels-bench gpu_kernels.cc)
   target_link_libraries(gpu-kernels-bench PRIVATE shardattn_test_support shardattn_cuda)
 endif()
+
+add_executable(service-bench service.cc)
+target_link_libraries(service-bench PRIVATE shardattn_test_support shardattn_client)
+add_dependencies(service-bench shardattn-server)

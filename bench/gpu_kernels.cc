@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "bench/report.h"
+#include "bench/workloads.h"
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/runtime.h"
 #include "tests/support/must.h"
@@ -12,9 +13,6 @@ namespace {
 
 using testing::Must;
 using testing::Rig;
-
-constexpr DType kDType = DType::kBFloat16;
-constexpr int kDim = 128;
 
 // Launches take turns on inputs of this size in all, six times an H100's L2 cache.
 constexpr size_t kRotationBytes = 300'000'000;
@@ -78,41 +76,10 @@ double Microseconds(Rig& rig, int launches, const std::function<void(int)>& laun
   return Percentile(times, 50);
 }
 
-// Tensors are cut from one random source at scattered offsets, which saves drawing gigabytes.
-class Source {
- public:
-  TensorView Take(int tokens, int heads) {
-    const TensorShape shape{kDType, tokens, heads, kDim};
-    next_ = (next_ + 7'654'321) % (rows_.shape().tokens - shape.rows());
-    return {shape, rows_.tokens(next_, 0).data};
-  }
-
- private:
-  const HostTensor rows_ = HostTensor::Random({kDType, 1'200'000, 1, kDim}, 1);
-  int64_t next_ = 0;
-};
-
-struct AttentionWorkload {
-  std::string name;
-  std::vector<std::pair<int, int>> sequences;  // How many, of what length.
-  int queries = 1;
-  int heads = 32;
-  int kv_heads = 8;
-};
-
-void TimeAttention(Rig& rig, Source& source, const AttentionWorkload& workload) {
-  std::vector<reference::Problem> problems;
+void TimeAttention(Rig& rig, Source& source, const Workload& workload) {
+  const std::vector<reference::Problem> problems = workload.Draw(source);
   size_t bytes = 0;
-  for (const auto& [count, length] : workload.sequences) {
-    for (int i = 0; i < count; ++i) {
-      problems.push_back({.q = source.Take(workload.queries, workload.heads),
-                          .position = length - workload.queries,
-                          .k = source.Take(length, workload.kv_heads),
-                          .v = source.Take(length, workload.kv_heads),
-                          .scale = 1 / std::sqrt(float{kDim})});
-      bytes += 2 * problems.back().k.shape.bytes();
-    }
-  }
+  for (const reference::Problem& problem : problems) bytes += 2 * problem.k.shape.bytes();
   const int layers = Rotations(bytes);
   const int launches = layers * CeilDiv(kMinLaunches, layers);
   testing::PagedBatch batch(rig, problems, layers);
@@ -134,7 +101,8 @@ void TimeAttention(Rig& rig, Source& source, const AttentionWorkload& workload) 
   launch(launches - 1);
   rig.Finish();
   const double error = Verified(
-      workload.name, batch.Compare({out.Read(launches - 1, shape), lse.Read(launches - 1, lse_shape)}).o);
+      workload.name,
+      batch.Compare({out.Read(launches - 1, shape), lse.Read(launches - 1, lse_shape)}, kVerifiedQueries).o);
   PrintRow(workload.name, Microseconds(rig, launches, launch), error);
 }
 
@@ -170,7 +138,7 @@ void TimeMerge(Rig& rig, Source& source, const std::string& name, int tokens, in
 }
 
 void Run(const std::function<bool(const std::string&)>& chosen) {
-  const AttentionWorkload workloads[] = {
+  const Workload workloads[] = {
       {"decode/bf16/1x1k", {{1, 1024}}},
       {"decode/bf16/1x8k", {{1, 8192}}},
       {"decode/bf16/1x128k", {{1, 131072}}},
@@ -180,10 +148,14 @@ void Run(const std::function<bool(const std::string&)>& chosen) {
       {"decode/bf16/32x32k", {{32, 32768}}},
       {"decode/bf16/skew", {{63, 512}, {1, 131072}}},
       {"decode/bf16/mtp3", {{16, 32768}}, 3, 24, 4},
+      {"decode/bf16/rank-1m", {{1, 1 << 20}}, 1, 8, 1},
+      {"prefill/bf16/16x1k", {{16, 1024}}, 1024},
+      {"prefill/bf16/1x8k", {{1, 8192}}, 8192},
+      {"prefill/bf16/chunk-2k-64k", {{1, 65536}}, 2048},
   };
-  Rig rig("cuda:0");
+  Rig rig("cuda:0", {}, size_t{256} << 20);
   Source source;
-  for (const AttentionWorkload& workload : workloads) {
+  for (const Workload& workload : workloads) {
     if (chosen(workload.name)) TimeAttention(rig, source, workload);
   }
   for (const auto& [tokens, count] : {std::pair{64, 8}, {8192, 2}, {8192, 8}}) {

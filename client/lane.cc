@@ -64,8 +64,9 @@ void Lane::RunStartedTasks() {
 
     // The next layer's call is usually close behind, and waking this thread would delay it.
     lock.unlock();
-    for (const Time until = loop_.Now() + poll_time_; started_tasks_ == 0 && loop_.Now() < until;)
-      std::this_thread::yield();
+    const Time until = loop_.Now() + poll_time_;
+    while (started_tasks_ == 0 && loop_.Now() < until && wire::YieldCore()) {
+    }
     lock.lock();
   }
 }

@@ -35,7 +35,7 @@ void EventLoop::RunUntil(absl::FunctionRef<bool()> done) {
     if (worked) last_work = now;
     const bool may_sleep = polls_.empty() && now >= last_work + poll_time_;
     worked = TakeEvent(may_sleep);
-    if (!worked && !may_sleep) std::this_thread::yield();
+    if (!worked && !may_sleep && !YieldCore()) last_work = Time();
   }
 }
 
@@ -104,6 +104,13 @@ bool EventLoop::TakeEvent(bool may_sleep) {
   }
   if (got && !woken) static_cast<Operation*>(tag)->Set(ok);
   return got;
+}
+
+bool YieldCore() {
+  constexpr Duration kContended = std::chrono::microseconds(20);
+  const Time start = std::chrono::steady_clock::now();
+  std::this_thread::yield();
+  return std::chrono::steady_clock::now() - start < kContended;
 }
 
 Duration DefaultPollTime() { return std::chrono::milliseconds(UsableCores() >= 8 ? 2 : 0); }

@@ -77,6 +77,9 @@ class EventLoop final : public Executor {
   const std::unique_ptr<grpc::Alarm> alarm_;
 };
 
+// The pause between two polls. Returns false if other threads wanted the core, when it is better to sleep.
+bool YieldCore();
+
 // Polling saves tens of microseconds a hop, but only where it takes no core from the work.
 Duration DefaultPollTime();
 

@@ -171,16 +171,18 @@ StateTensors PagedBatch::Attend(DType out_dtype) {
   return Collect(shape, out, lse);
 }
 
-PagedBatch::Errors PagedBatch::Compare(const StateTensors& actual) const {
+PagedBatch::Errors PagedBatch::Compare(const StateTensors& actual, int queries) const {
   const Errors none{reference::ErrorMeter(pool_->shape().dtype), 0};
   std::vector<Errors> errors(problems_.size(), none);
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t i = next++; i < problems_.size(); i = next++) {
-      const reference::State exact = reference::Attend(problems_[i]);
-      const BatchEntry& entry = batch_.entries[i];
-      errors[i].o.Add(actual.o.tokens(entry.first_token, entry.queries.size()), exact.o);
-      errors[i].lse = LseError(actual.lse.tokens(entry.first_token, entry.queries.size()), exact.lse);
+      const reference::Problem problem = LastQueries(problems_[i], queries);
+      const reference::State exact = reference::Attend(problem);
+      const int64_t count = problem.q.shape.tokens;
+      const int64_t first = batch_.entries[i].first_token + batch_.entries[i].queries.size() - count;
+      errors[i].o.Add(actual.o.tokens(first, count), exact.o);
+      errors[i].lse = LseError(actual.lse.tokens(first, count), exact.lse);
     }
   };
   {
@@ -194,6 +196,13 @@ PagedBatch::Errors PagedBatch::Compare(const StateTensors& actual) const {
     all.lse = std::max(all.lse, one.lse);
   }
   return all;
+}
+
+reference::Problem LastQueries(reference::Problem problem, int count) {
+  const auto skipped = static_cast<int32_t>(std::max<int64_t>(0, problem.q.shape.tokens - count));
+  problem.q = SliceTokens(problem.q, skipped, problem.q.shape.tokens - skipped);
+  problem.position += skipped;
+  return problem;
 }
 
 double LseError(TensorView actual, std::span<const double> exact) {

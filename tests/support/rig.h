@@ -60,7 +60,8 @@ class PagedBatch {
     reference::ErrorMeter o;
     double lse;  // The largest, relative to max(1, |LSE|).
   };
-  Errors Compare(const StateTensors& actual) const;
+  // Over the last `queries` of each problem.
+  Errors Compare(const StateTensors& actual, int queries = kMaxPosition) const;
 
  private:
   void Store(const reference::Problem& problem, std::span<const Tile> tiles);
@@ -71,6 +72,9 @@ class PagedBatch {
   Batch batch_;
   int32_t tokens_ = 0;
 };
+
+// The same problem with at most its last `count` queries.
+reference::Problem LastQueries(reference::Problem problem, int count);
 
 // The largest difference, relative to max(1, |exact|). An empty row must match exactly; NaN never does.
 double LseError(TensorView actual, std::span<const double> exact);

@@ -1,0 +1,84 @@
+"""Runs the benchmarks, and their peers where PyTorch and grpcio are installed. `./run bench` starts it."""
+
+import argparse
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+HERE = Path(__file__).parent
+
+# Each peer's script, the start of the names of its rows, and the modules that it needs.
+PEERS = [("cudnn_peer.py", "decode/", ["torch"]), ("baseline_service.py", "service/", ["torch", "grpc", "numpy"])]
+
+# Rows that are measured against one of our own kernel rows.
+KERNEL_ALONE = {
+    "service/single-shm/64x4k": "decode/bf16/64x4k",
+    "service/split-shm/64x4k": "decode/bf16/64x4k",
+    "service/single-shm/chunk-2k-64k": "prefill/bf16/chunk-2k-64k",
+    "service/split-shm/chunk-2k-64k": "prefill/bf16/chunk-2k-64k",
+    "service/ranks/8x1m": "decode/bf16/rank-1m",
+}
+
+
+def rows_of(*command: str | Path) -> dict[str, Row]:
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if result.returncode != 0:
+        raise SystemExit(f"{command[0]} failed with status {result.returncode}")
+    return {row["workload"]: row for row in map(json.loads, result.stdout.splitlines())}
+
+
+def measure(programs: Path, pattern: str, on_gpu: bool) -> list[Row]:
+    kernels = programs / "gpu-kernels-bench"
+    rows = rows_of(kernels, pattern) if on_gpu else {}
+    rows |= rows_of(programs / "service-bench", pattern)
+    if not on_gpu:
+        return list(rows.values())
+
+    for name, kernel in KERNEL_ALONE.items():
+        if name in rows:
+            alone = rows.get(kernel) or rows_of(kernels, kernel)[kernel]
+            rows[name] |= {"peer": "our kernel alone", "peer_us": alone["us"]}
+    for script, prefix, modules in PEERS:
+        names = [name for name in rows if name.startswith(prefix)]
+        missing = [module for module in modules if importlib.util.find_spec(module) is None]
+        if names and missing:
+            print(f"{script} is skipped: it needs the modules {', '.join(missing)}", file=sys.stderr)
+        elif names:
+            for name, peer in rows_of(sys.executable, "-W", "ignore", HERE / script, *names).items():
+                rows[name] |= peer
+    return list(rows.values())
+
+
+def show(rows: list[Row]) -> None:
+    print(f"{'workload':34}{'us':>11}{'p99 us':>11}{'error':>10}{'peer us':>11}{'ratio':>7}  peer")
+    for row in rows:
+        line = f"{row['workload']:34}{row['us']:11.1f}{row.get('p99_us', ''):>11}{row['error']:10.1e}"
+        if "peer" in row:
+            line += f"{row['peer_us']:11.1f}{row['peer_us'] / row['us']:7.2f}  {row['peer']}"
+        if "gb_per_s" in row:
+            line += f"{row['gb_per_s']:11.1f} GB/s"
+        print(line)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
+    parser.add_argument("filter", nargs="?", default="", help="run only the workloads whose names contain this")
+    parser.add_argument("--json", type=argparse.FileType("a"), metavar="FILE", help="also write one object a line")
+    parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--gpu", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    rows = measure(arguments.programs, arguments.filter, arguments.gpu)
+    if not rows:
+        raise SystemExit(f"no workload that this machine can run has {arguments.filter!r} in its name")
+    show(rows)
+    if arguments.json:
+        arguments.json.truncate(0)  # Only now, so that a failed run keeps the earlier figures.
+        arguments.json.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+if __name__ == "__main__":
+    main()
