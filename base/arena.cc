@@ -110,7 +110,8 @@ size_t Arena::used() const {
 
 void CopyTo(const absl::Cord& bytes, void* to) {
   auto* next = static_cast<char*>(to);
-  for (const absl::string_view chunk : bytes.Chunks()) next = std::ranges::copy(chunk, next).out;
+  // Not std::ranges::copy, which GCC 12 turns into a loop over single bytes.
+  for (const absl::string_view chunk : bytes.Chunks()) next = std::copy(chunk.begin(), chunk.end(), next);
 }
 
 const std::byte* FlatData(const absl::Cord& bytes) {

@@ -7,6 +7,8 @@
 #include "absl/flags/parse.h"
 #include "absl/flags/reflection.h"
 #include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
+#include "absl/strings/match.h"
 #include "base/status.h"
 
 namespace shardattn {
@@ -19,9 +21,15 @@ StatusOr<T> FlagBetween(const absl::Flag<T>& flag, T low, T high) {
                  "; it must be from ", absl::UnparseFlag<T>(low), " to ", absl::UnparseFlag<T>(high));
 }
 
-// Parses the flags, runs `body` and returns the exit status. Flags in a file named main.cc show in --help.
+// Parses the flags, runs `body` and returns the exit status.
 inline int RunProgram(int argc, char** argv, const char* usage, Status (*body)()) {
   absl::SetProgramUsageMessage(usage);
+  absl::FlagsUsageConfig config;
+  config.contains_help_flags = [](absl::string_view file) { return absl::EndsWith(file, "main.cc"); };
+  config.normalize_filename = [](absl::string_view file) {
+    return std::string(file.substr(file.rfind('/') + 1));
+  };
+  absl::SetFlagsUsageConfig(config);
   const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
   const Status status =
       arguments.size() > 1 ? Invalid("unexpected argument \"", arguments[1], "\"; see --help") : body();

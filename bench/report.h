@@ -9,6 +9,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "base/percentile.h"
 #include "kernels/reference/reference.h"
 
@@ -29,12 +30,16 @@ inline void PrintRow(const std::string& workload, double us, double error, const
   std::fflush(stdout);
 }
 
-// Runs `body` with the program's filter, a part of a workload's name, and returns the exit status.
+// Runs `body` with the program's filter, parts of workloads' names with commas between, and returns the exit
+// status.
 template <class Body>
 int Main(int argc, char** argv, Body body) {
   try {
-    const std::string filter = argc > 1 ? argv[1] : "";
-    body([&filter](const std::string& workload) { return absl::StrContains(workload, filter); });
+    const std::vector<std::string> parts = absl::StrSplit(argc > 1 ? argv[1] : "", ',');
+    body([&parts](const std::string& workload) {
+      return std::ranges::any_of(parts,
+                                 [&](const std::string& part) { return absl::StrContains(workload, part); });
+    });
     return 0;
   } catch (const std::exception& failure) {
     absl::FPrintF(stderr, "%s\n", failure.what());

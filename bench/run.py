@@ -66,7 +66,7 @@ def show(rows: list[Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    parser.add_argument("filter", nargs="?", default="", help="run only the workloads whose names contain this")
+    parser.add_argument("filter", nargs="?", default="", help="run only the workloads whose names contain this, or one of A,B")
     parser.add_argument("--json", type=argparse.FileType("a"), metavar="FILE", help="also write one object a line")
     parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--gpu", action="store_true", help=argparse.SUPPRESS)

@@ -1,6 +1,8 @@
 #include "client/sequence_state.h"
 
-#include <random>
+#include <unistd.h>
+
+#include <cstdlib>
 
 #include "absl/strings/escaping.h"
 
@@ -8,18 +10,22 @@ namespace shardattn::client {
 namespace {
 
 // From the system, so that a process and its fork do not draw the same.
-uint32_t RandomBits() { return std::random_device()(); }
+uint64_t RandomBits() {
+  uint64_t bits = 0;
+  if (getentropy(&bits, sizeof bits) != 0) std::abort();
+  return bits;
+}
 
 // Any label gives a valid id: UTF-8, and within the limit on its length.
 std::string NewId(const std::string& label) {
   constexpr size_t kMaxLabelBytes = 200;
   return absl::StrCat(absl::CHexEscape(label).substr(0, kMaxLabelBytes), "/",
-                      absl::Hex(RandomBits(), absl::kZeroPad8), absl::Hex(RandomBits(), absl::kZeroPad8),
-                      absl::Hex(RandomBits(), absl::kZeroPad8));
+                      absl::Hex(RandomBits(), absl::kZeroPad16),
+                      absl::Hex(RandomBits() >> 32, absl::kZeroPad8));
 }
 
 // The random low bits keep two writers that start from one state from choosing the same epoch.
-Epoch Raise(Epoch epoch) { return ((epoch >> 32) + 1) << 32 | RandomBits(); }
+Epoch Raise(Epoch epoch) { return ((epoch >> 32) + 1) << 32 | RandomBits() >> 32; }
 
 }  // namespace
 

@@ -18,7 +18,11 @@ Status CheckSame(const CacheSpec& existing, const CacheSpec& given, StatusCode c
 }
 
 std::string Quoted(const std::string& name) {
-  return absl::StrCat("\"", absl::Utf8SafeCHexEscape(name), "\"");
+  constexpr size_t kEndBytes = 32;
+  if (name.size() <= 2 * kEndBytes) return absl::StrCat("\"", absl::Utf8SafeCHexEscape(name), "\"");
+  // The cuts may fall within characters, so all that is not ASCII is escaped.
+  return absl::StrCat("\"", absl::CHexEscape(name.substr(0, kEndBytes)), "...",
+                      absl::CHexEscape(name.substr(name.size() - kEndBytes)), "\"");
 }
 
 Status About(const std::string& sequence, const Status& status) {

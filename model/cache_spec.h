@@ -24,7 +24,7 @@ struct CacheSpec {
 // OK if the two are equal. Otherwise an error with `code` that names the first field that differs.
 Status CheckSame(const CacheSpec& existing, const CacheSpec& given, StatusCode code);
 
-// A caller's name or id, safe to put in a message or a log.
+// A caller's name or id, safe to put in a message or a log. A long one loses its middle.
 std::string Quoted(const std::string& name);
 
 // The same status, with the id of the sequence that it is about.

@@ -121,8 +121,11 @@ Status StartLogging() {
 void TuneProcess() {
   // Distributions build Abseil with a deadlock detector that costs a fifth of a small call.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  // With gRPC's default, epoll1, any loop may read any connection and must then wake the one that it is for.
+  setenv("GRPC_POLL_STRATEGY", "poll",
+         /*replace=*/0);  // NOLINT(concurrency-mt-unsafe): no thread has started.
   // gRPC reads into malloc's memory. Handing that back after every message means faulting it in again.
-  mallopt(M_MMAP_THRESHOLD, 4 << 20);   // NOLINT(concurrency-mt-unsafe): no thread has started.
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);   // NOLINT(concurrency-mt-unsafe)
   mallopt(M_TRIM_THRESHOLD, 16 << 20);  // NOLINT(concurrency-mt-unsafe)
 }
 

@@ -59,7 +59,8 @@ class PlanCursor {
   uint64_t next_window_;
 };
 
-// Every thread of the block makes the same calls in the same order.
+// Every thread of the block makes the same calls in the same order. It lets the next kernel start only when
+// its own loads are nearly over: blocks that are placed sooner than that end up unevenly spread.
 template <class Config>
 class Ring {
  public:
@@ -80,6 +81,7 @@ class Ring {
         PrefetchToL2(Keys(tile), params.strides.head);
       }
     }
+    if (cursor_.item().next == WorkItem::kNone && cursor_.item().tiles < Config::kSlots) AllowNextKernel();
     AwaitPreviousKernel();
 #pragma unroll 1
     for (int slot = 0; slot < Config::kSlots - 1; ++slot) Fill(slot);

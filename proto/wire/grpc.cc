@@ -10,8 +10,8 @@ namespace {
 // Below this, copying a chunk is cheaper than keeping it alive.
 constexpr size_t kMinSharedBytes = 512;
 
-// A stock client fails a call whose trailers pass 8 KiB.
-constexpr size_t kMaxDetailBytes = 4096;
+// A stock client fails a call whose trailers pass 8 KiB. They hold the message twice, once percent-encoded.
+constexpr size_t kMaxStatusBytes = 3000;
 
 }  // namespace
 
@@ -49,10 +49,9 @@ StatusOr<Frame> FromByteBuffer(grpc::ByteBuffer& buffer) {
 
 grpc::Status ToGrpc(const Status& status) {
   if (status.ok()) return grpc::Status::OK;
-  const v1::Status proto = ToProto(status);
-  const bool fits = proto.details_size() > 0 && proto.ByteSizeLong() <= kMaxDetailBytes;
+  const v1::Status proto = ToProto(status, kMaxStatusBytes);
   return {static_cast<grpc::StatusCode>(proto.code()), proto.message(),
-          fits ? proto.SerializeAsString() : ""};
+          proto.details().empty() ? "" : proto.SerializeAsString()};
 }
 
 Status FromGrpc(const grpc::Status& status) {

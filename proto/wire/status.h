@@ -6,7 +6,8 @@
 
 namespace shardattn::wire {
 
-v1::Status ToProto(const Status& status);
+// To stay within about `max_bytes`, the message and the list of missing tokens are cut short.
+v1::Status ToProto(const Status& status, size_t max_bytes = size_t{1} << 20);
 
 // Never OK: a status is only sent for a failure.
 Status FromProto(const v1::Status& status);

@@ -5,8 +5,8 @@
 
 namespace shardattn {
 
-StatusOr<PositionRanges> Coverage::Missing() {
-  std::ranges::sort(covered_, std::greater(), [](const Span& span) { return span.range.begin; });
+StatusOr<PositionRanges> Uncovered(PositionRange visible, Epoch last_epoch, std::span<Span> covered) {
+  std::ranges::sort(covered, std::greater(), [](const Span& span) { return span.range.begin; });
   PositionRanges missing;
   const auto lacks = [&](PositionRange range) {
     if (!missing.empty() && missing.back().begin == range.end) {
@@ -17,10 +17,10 @@ StatusOr<PositionRanges> Coverage::Missing() {
   };
 
   // From the last position back, since each span names the epoch before it. Past a gap that epoch is unknown.
-  int32_t end = visible_.end;
-  std::optional<Epoch> epoch = last_epoch_;
-  for (const Span& span : covered_) {
-    if (span.range.empty() || span.range.end > end || span.range.begin < visible_.begin) {
+  int32_t end = visible.end;
+  std::optional<Epoch> epoch = last_epoch;
+  for (const Span& span : covered) {
+    if (span.range.empty() || span.range.end > end || span.range.begin < visible.begin) {
       return Error(StatusCode::kInternal, "a shard answered for positions ", Describe({span.range}),
                    ", which it was not asked for");
     }
@@ -33,7 +33,7 @@ StatusOr<PositionRanges> Coverage::Missing() {
     epoch = stale ? std::nullopt : std::optional(span.previous_epoch);
     end = span.range.begin;
   }
-  if (end > visible_.begin) lacks({visible_.begin, end});
+  if (end > visible.begin) lacks({visible.begin, end});
   std::ranges::reverse(missing);
   return missing;
 }

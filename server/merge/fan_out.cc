@@ -164,11 +164,15 @@ Status FanOut::Failure(const ShardCall& call, const Status& status) const {
 }
 
 Status FanOut::CheckCoverage() {
+  std::vector<Span> covered;
   for (size_t i = 0; i < entries_.size(); ++i) {
-    Coverage coverage(entries_[i].visible, entries_[i].last_epoch);
-    for (const Part& part : entries_[i].parts) coverage.Add(calls_[part.call].reply->covered[part.entry]);
+    covered.clear();
+    for (const Part& part : entries_[i].parts) {
+      const Spans& spans = calls_[part.call].reply->covered[part.entry];
+      covered.insert(covered.end(), spans.begin(), spans.end());
+    }
     const std::string& sequence = request_.entries[i].sequence;
-    StatusOr<PositionRanges> missing = coverage.Missing();
+    StatusOr<PositionRanges> missing = Uncovered(entries_[i].visible, entries_[i].last_epoch, covered);
     RETURN_IF_ERROR(About(sequence, missing.status()));
     if (!missing->empty()) missing_.push_back({sequence, request_.layer, *std::move(missing)});
   }

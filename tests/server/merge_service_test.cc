@@ -1,0 +1,281 @@
+#include "server/merge/merge_service.h"
+
+#include <cmath>
+#include <random>
+
+#include "kernels/reference/reference.h"
+#include "server/shard/local_shard.h"
+#include "tests/support/core.h"
+#include "tests/support/rig.h"
+
+namespace shardattn::testing {
+namespace {
+
+using ::testing::ElementsAre;
+
+// A shard that can be cut off, or restarted with nothing.
+class FaultyShard final : public Shard {
+ public:
+  FaultyShard(std::string name, DeviceQueue& queue) : name_(std::move(name)), queue_(queue) { Restart(); }
+
+  void Restart() { shard_ = std::make_unique<LocalShard>(name_, queue_); }
+
+  const std::string& name() const override { return name_; }
+  Task<StatusOr<bool>> CreateCache(Context context, const CacheSpec& cache, bool restore) override {
+    return Pass(shard_->CreateCache(context, cache, restore));
+  }
+  Task<StatusOr<std::vector<CacheSpec>>> ListCaches(Context context) override {
+    return Pass(shard_->ListCaches(context));
+  }
+  Task<Status> DeleteCache(Context context, const std::string& cache) override {
+    return Pass(shard_->DeleteCache(context, cache));
+  }
+  Task<StatusOr<ShardReply>> Attend(Context context, const ShardRequest& request) override {
+    ++attends;
+    return Pass(shard_->Attend(context, request));
+  }
+  Task<StatusOr<std::vector<Holding>>> ListHoldings(Context context, const CacheSpec& cache,
+                                                    std::span<const std::string> sequences) override {
+    return Pass(shard_->ListHoldings(context, cache, sequences));
+  }
+  Task<Status> Release(Context context, const std::string& cache,
+                       std::span<const std::string> sequences) override {
+    return Pass(shard_->Release(context, cache, sequences));
+  }
+
+  bool cut_off = false;
+  int attends = 0;
+
+ private:
+  template <class T>
+  Task<T> Pass(Task<T> call) {
+    if (cut_off) co_return absl::UnavailableError("cut off");
+    co_return co_await std::move(call);
+  }
+
+  const std::string name_;
+  DeviceQueue& queue_;
+  std::unique_ptr<LocalShard> shard_;
+};
+
+class MergeServiceTest : public CoreTest {
+ protected:
+  // The last shard is the decode shard. Every merge runs on the device, however small.
+  void Start(int prefill_shards, const CacheSpec& cache, const MergeService::Options& options = {}) {
+    for (int i = 0; i <= prefill_shards; ++i)
+      set_.Add(shards_.emplace_back(std::to_string(i), *queue_), i < prefill_shards, i == prefill_shards);
+    merger_ = std::make_unique<Merger>(*queue_, /*device_bytes=*/0);
+    options_ = options;
+    RestartMergeService();
+    Must(executor_.Run(merge_->catalog().Create(executor_.context(), cache)));
+  }
+  void StartSmall(int prefill_shards = 1) {
+    Start(prefill_shards, {"c", 2, 1, 64, 64, DType::kBFloat16, 1024});
+  }
+
+  void RestartMergeService() { merge_ = std::make_unique<MergeService>(set_, *merger_, *arena_, options_); }
+
+  StatusOr<AttentionState> Attend(AttendRequest request) {
+    AttentionState whole;
+    const auto sink = [&](int64_t first_token, AttentionState state, bool /*last*/) -> Task<Status> {
+      EXPECT_EQ(first_token, whole.o.shape.tokens);
+      whole.Append(state);
+      co_return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(executor_.Run(merge_->Attend(executor_.context(), std::move(request), sink)));
+    return whole;
+  }
+
+  Status Store(PositionRange range, float value, Phase phase, Epoch epoch = 0, Epoch previous_epoch = 0,
+               const std::string& sequence = "s") {
+    const int tokens = range.size();
+    return Attend({{.k = Filled(tokens, 1), .v = Filled(tokens, value)},
+                   "c",
+                   {{sequence, range.end, range.begin, tokens, epoch, previous_epoch}},
+                   phase})
+        .status();
+  }
+
+  // The mean of V over the sequence.
+  StatusOr<float> Mean(int length, Epoch epoch = 0, int layer = 0, const std::string& sequence = "s") {
+    ASSIGN_OR_RETURN(const AttentionState state,
+                     Attend({{.layer = layer, .q = Filled(1, 0), .out_dtype = DType::kFloat32},
+                             "c",
+                             {{sequence, length, length, 1, epoch}}}));
+    return ToHost(state.o).Get(0);
+  }
+
+  static void ExpectMissing(const Status& status, StatusCode code, const PositionRanges& positions,
+                            int layer = 0) {
+    EXPECT_EQ(status.code(), code) << status;
+    EXPECT_THAT(GetMissing(status), ElementsAre(MissingTokens{"s", layer, positions}));
+  }
+
+  std::deque<FaultyShard> shards_;
+  ShardSet set_;
+  MergeService::Options options_;
+  std::unique_ptr<Merger> merger_;
+  std::unique_ptr<MergeService> merge_;
+};
+
+// A sequence as its caller knows it.
+struct Known {
+  HostTensor k = HostTensor({DType::kFloat16, 800, 2, 24});
+  HostTensor v = HostTensor({DType::kFloat16, 800, 2, 40});
+  std::vector<Epoch> epochs;
+  Epoch epoch = 0;
+};
+
+TEST_P(MergeServiceTest, RandomWritesRewritesAndReadsMatchTheReference) {
+  Start(3, {"c", 1, 2, 24, 40, DType::kFloat16, 4096}, {.span_tokens = 37, .piece_bytes = 20'000});
+  std::mt19937 random(1);
+  const auto below = [&](size_t limit) { return static_cast<int32_t>(random() % limit); };
+  std::vector<Known> known(4);
+  for (int step = 0; step < 150; ++step) {
+    if (step % 25 == 24) RestartMergeService();
+    const bool writes = below(3) > 0;
+    AttendRequest request{{.scale = 0.25, .mask = {below(4) > 0}}, "c", {}, static_cast<Phase>(below(3))};
+    std::vector<HostTensor> queries;
+    for (size_t i = 0; i < known.size(); ++i) {
+      Known& sequence = known[i];
+      const int32_t tokens = below(2) == 0 ? below(3) : below(90);
+      if (writes && (sequence.epochs.size() > 700 || below(4) == 0)) {
+        sequence.epochs.resize(std::min(below(sequence.epochs.size() + 1), 700));
+        ++sequence.epoch;
+      }
+      const auto length = static_cast<int32_t>(sequence.epochs.size());
+      const Epoch last = length == 0 ? 0 : sequence.epochs.back();
+      const auto add = [](std::optional<Tensor>& all, TensorView more) {
+        (all ? *all : all.emplace()).Append(ToTensor(more));
+      };
+      add(request.q,
+          queries.emplace_back(HostTensor::Random({DType::kFloat16, tokens, 6, 24}, random())).view());
+      if (!writes) {
+        request.entries.push_back({std::to_string(i), length, below(length + 10), tokens, last});
+        continue;
+      }
+      request.entries.push_back({std::to_string(i), length + tokens, length, tokens, sequence.epoch, last});
+      sequence.epochs.resize(length + tokens, sequence.epoch);
+      sequence.k.SetTokens(length, HostTensor::Random({DType::kFloat16, tokens, 2, 24}, random()).view());
+      sequence.v.SetTokens(length, HostTensor::Random({DType::kFloat16, tokens, 2, 40}, random()).view());
+      add(request.k, sequence.k.tokens(length, tokens));
+      add(request.v, sequence.v.tokens(length, tokens));
+    }
+
+    const AttentionState state = Must(Attend(request));
+    reference::ErrorMeter meter(DType::kFloat16);
+    int64_t token = 0;
+    for (size_t i = 0; i < known.size(); ++i) {
+      const Entry& entry = request.entries[i];
+      const reference::State exact = reference::Attend({.q = queries[i].view(),
+                                                        .position = entry.position,
+                                                        .k = known[i].k.tokens(0, entry.length),
+                                                        .v = known[i].v.tokens(0, entry.length),
+                                                        .scale = 0.25,
+                                                        .causal = request.mask.causal});
+      const AttentionState own = state.Slice(std::exchange(token, token + entry.tokens), entry.tokens);
+      meter.Add(ToHost(own.o).view(), exact.o);
+      ASSERT_LT(LseError(ToHost(own.lse).view(), exact.lse), 2e-5) << "step " << step;
+    }
+    ASSERT_TRUE(meter.acceptable()) << "step " << step << ": " << meter.error();
+  }
+  EXPECT_EQ(arena_->used(), 0);
+}
+
+TEST_P(MergeServiceTest, PhaseDecidesWhichShardsStore) {
+  Start(2, {"c", 1, 1, 64, 64, DType::kBFloat16, 128}, {.span_tokens = 64});
+  ASSERT_OK(Store({0, 256}, 1, Phase::kInferred));  // It only fits if both prefill shards take half.
+  EXPECT_EQ(shards_[2].attends, 0);
+  ASSERT_OK(Store({256, 257}, 1, Phase::kInferred));
+  EXPECT_EQ(shards_[0].attends + shards_[1].attends, 2);
+  EXPECT_EQ(shards_[2].attends, 1);
+}
+
+TEST_P(MergeServiceTest, AStaleDraftNeverReturns) {
+  StartSmall();
+  ASSERT_OK(Store({0, 10}, 1, Phase::kDecode));
+  ASSERT_OK(Store({10, 20}, 9, Phase::kDecode));
+  ASSERT_OK(Store({10, 20}, 3, Phase::kPrefill, /*epoch=*/1));  // The decode shard does not hear of it.
+  EXPECT_FLOAT_EQ(Must(Mean(20, 1)), 2);
+  shards_[0].Restart();
+  EXPECT_EQ(Mean(20, 1).status().code(), StatusCode::kDataLoss);
+  RestartMergeService();
+  EXPECT_EQ(Mean(20, 1).status().code(), StatusCode::kDataLoss);
+}
+
+TEST_P(MergeServiceTest, ADirectoryThatIsOutOfDateCostsARefreshAndNoMore) {
+  StartSmall();
+  ASSERT_OK(Store({0, 10}, 1, Phase::kPrefill));
+  std::unique_ptr<MergeService> first = std::move(merge_);
+  RestartMergeService();
+  ASSERT_OK(Store({5, 10}, 3, Phase::kPrefill, /*epoch=*/1));
+  merge_ = std::move(first);
+  EXPECT_EQ(Mean(10, /*epoch=*/0).status().code(), StatusCode::kDataLoss);
+  EXPECT_FLOAT_EQ(Must(Mean(10, /*epoch=*/1)), 2);
+}
+
+TEST_P(MergeServiceTest, LostTokensAreNamedAndStoringThemAgainRepairsTheSequence) {
+  StartSmall();
+  ASSERT_OK(Store({0, 50}, 1, Phase::kDecode));
+  ASSERT_OK(Store({50, 150}, 4, Phase::kPrefill));
+  ASSERT_OK(Store({150, 200}, 1, Phase::kDecode));
+  shards_[0].cut_off = true;
+  ExpectMissing(Mean(200).status(), StatusCode::kUnavailable, {{50, 150}});
+  shards_[0].cut_off = false;
+  shards_[0].Restart();
+  ExpectMissing(Mean(200).status(), StatusCode::kDataLoss, {{50, 150}});
+  ASSERT_OK(Store({50, 150}, 4, Phase::kPrefill));
+  EXPECT_FLOAT_EQ(Must(Mean(200)), 2.5);
+}
+
+TEST_P(MergeServiceTest, WhatWasNeverStoredIsAnErrorAndNotEmpty) {
+  StartSmall();
+  ExpectMissing(Mean(5).status(), StatusCode::kNotFound, {{0, 5}});
+  ASSERT_OK(Store({0, 5}, 1, Phase::kPrefill));
+  ExpectMissing(Mean(7).status(), StatusCode::kDataLoss, {{5, 7}});
+  ExpectMissing(Mean(5, 0, /*layer=*/1).status(), StatusCode::kDataLoss, {{0, 5}}, 1);
+  EXPECT_EQ(Must(Mean(0)), 0);
+  const std::string id = "s";
+  ASSERT_OK(executor_.Run(merge_->catalog().Release(executor_.context(), "c", {&id, 1})));
+  EXPECT_THAT(Mean(5).status(), Fails(StatusCode::kNotFound, "released"));
+}
+
+TEST_P(MergeServiceTest, AnIdUsedAgainIsRefusedEvenOnAnotherShardAfterARestart) {
+  StartSmall();
+  ASSERT_OK(Store({0, 5}, 1, Phase::kPrefill));
+  RestartMergeService();
+  EXPECT_THAT(Store({0, 5}, 2, Phase::kDecode), Fails(StatusCode::kAlreadyExists, "already stored"));
+  EXPECT_FLOAT_EQ(Must(Mean(5)), 1);
+}
+
+TEST_P(MergeServiceTest, NewSequencesAvoidAShardThatIsDown) {
+  StartSmall(/*prefill_shards=*/2);
+  shards_[0].cut_off = true;
+  for (const char* sequence : {"a", "b", "c", "d"}) {
+    ASSERT_OK(Store({0, 5}, 3, Phase::kPrefill, 0, 0, sequence));
+    EXPECT_FLOAT_EQ(Must(Mean(5, 0, 0, sequence)), 3);
+  }
+}
+
+TEST_P(MergeServiceTest, ACacheIsCreatedEverywhereOrNowhereAndStaysDeleted) {
+  StartSmall();
+  CacheSpec other{"c", 3, 1, 64, 64, DType::kBFloat16, 1024};
+  EXPECT_THAT(executor_.Run(merge_->catalog().Create(executor_.context(), other)),
+              Fails(StatusCode::kAlreadyExists, "has layers 2, not 3"));
+  other.name = "other";
+  shards_[1].cut_off = true;
+  EXPECT_THAT(executor_.Run(merge_->catalog().Create(executor_.context(), other)),
+              Fails(StatusCode::kUnavailable, "shard 1"));
+  shards_[1].cut_off = false;
+
+  const std::unique_ptr<MergeService> replica =
+      std::make_unique<MergeService>(set_, *merger_, *arena_, options_);
+  ASSERT_OK(executor_.Run(replica->catalog().DeleteCache(executor_.context(), "c")));
+  EXPECT_THAT(Store({0, 5}, 1, Phase::kPrefill), Fails(StatusCode::kNotFound, "no cache"));
+  EXPECT_TRUE(Must(executor_.Run(merge_->catalog().ListCaches(executor_.context()))).empty());
+}
+
+RUN_ON(MergeServiceTest, Devices());
+
+}  // namespace
+}  // namespace shardattn::testing
