@@ -11,10 +11,7 @@ Task<> CancelOnLoop(Cancellation& cancellation) {
 }  // namespace
 
 Lane::Lane(wire::Peer::Options options, Duration poll_time)
-    : poll_time_(poll_time),
-      loop_(poll_time),
-      peer_(loop_, std::move(options)),
-      thread_([this] { RunStartedTasks(); }) {}
+    : loop_(poll_time), peer_(loop_, std::move(options)), thread_([this] { RunStartedTasks(); }) {}
 
 Lane::~Lane() {
   Start(peer_.Close());
@@ -64,9 +61,7 @@ void Lane::RunStartedTasks() {
 
     // The next layer's call is usually close behind, and waking this thread would delay it.
     lock.unlock();
-    const Time until = loop_.Now() + poll_time_;
-    while (started_tasks_ == 0 && loop_.Now() < until && wire::YieldCore()) {
-    }
+    loop_.AwaitBriefly([this] { return started_tasks_ > 0; });
     lock.lock();
   }
 }

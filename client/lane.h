@@ -37,7 +37,6 @@ class Lane {
   Detached Count(Task<> task);
   void RunStartedTasks();
 
-  const Duration poll_time_;
   wire::EventLoop loop_;
   wire::Peer peer_;
   Cancellation cancellation_;

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "kernels/types/dtype.h"
@@ -67,8 +68,6 @@ class alignas(8) Tile {
             (all.end < visible.end ? all.end : visible.end) - origin()};
   }
 
-  bool operator==(const Tile&) const = default;
-
  private:
   uint32_t page_and_size_ = 0;
   int32_t begin_ = 0;
@@ -108,7 +107,12 @@ struct BatchEntry {
 
 // A ragged batch. It names no layer and no memory, so all the layers of a step can share one plan.
 struct Batch {
-  bool operator==(const Batch&) const = default;
+  bool operator==(const Batch& other) const {
+    // As bytes, thousands of tiles compare several times faster.
+    return query_heads == other.query_heads && mask == other.mask && entries == other.entries &&
+           tiles.size() == other.tiles.size() &&
+           (tiles.empty() || std::memcmp(tiles.data(), other.tiles.data(), tiles.size() * sizeof(Tile)) == 0);
+  }
 
   int32_t query_heads = 0;  // A multiple of the pool's KV heads, at most kMaxHeads.
   Mask mask;

@@ -16,4 +16,4 @@ add_library(shardattn_wire STATIC
   wire/call_stream.cc wire/event_loop.cc wire/frame.cc wire/grpc.cc wire/messages.cc wire/peer.cc wire/region.cc
   wire/status.cc)
 target_include_directories(shardattn_wire SYSTEM PUBLIC ${generated_dir})
-target_link_libraries(shardattn_wire PUBLIC shardattn_model gRPC::grpc++ protobuf::libprotobuf absl::random_random)
+target_link_libraries(shardattn_wire PUBLIC shardattn_model gRPC::grpc++ protobuf::libprotobuf absl::random_random absl::synchronization)

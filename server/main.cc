@@ -10,7 +10,6 @@
 
 #include "absl/flags/flag.h"
 #include "absl/strings/str_join.h"
-#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "base/command_line.h"
 #include "base/cores.h"
@@ -119,8 +118,6 @@ Status StartLogging() {
 }
 
 void TuneProcess() {
-  // Distributions build Abseil with a deadlock detector that costs a fifth of a small call.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // With gRPC's default, epoll1, any loop may read any connection and must then wake the one that it is for.
   setenv("GRPC_POLL_STRATEGY", "poll",
          /*replace=*/0);  // NOLINT(concurrency-mt-unsafe): no thread has started.

@@ -50,6 +50,7 @@ Task<> CallStream::Run() {
     stream_->Read(&message, &read);
     broken_ = !co_await read;
     if (!broken_) fault = Receive(message);
+    co_await loop_.Defer();  // A blocking caller returns before the next read is set up.
   }
 
   retired_ = broken_ = true;
@@ -61,7 +62,7 @@ Task<> CallStream::Run() {
   co_await finished;
   const Status status = fault.ok() ? Ended(FromGrpc(outcome))
                                    : Error(StatusCode::kInternal, "a reply is malformed: ", fault.message());
-  for (auto& [id, pending] : std::exchange(pending_, {})) Answer(pending, status);
+  for (auto& [id, pending] : std::exchange(pending_, {})) Fail(pending, status);
   region_.reset();
 }
 
@@ -154,16 +155,18 @@ Status CallStream::Receive(grpc::ByteBuffer& message) {
   pending.replies.push_back(std::move(frame));
   if (header.more() && !header.has_error()) return absl::OkStatus();
 
-  auto node = pending_.extract(found);
-  Answer(pending,
-         header.has_error() ? StatusOr<Frames>(FromProto(header.error())) : std::move(pending.replies));
+  Completion<StatusOr<Frames>>* caller = TakeCaller(pending);
+  StatusOr<Frames> result =
+      header.has_error() ? StatusOr<Frames>(FromProto(header.error())) : std::move(pending.replies);
+  pending_.erase(found);
+  if (caller != nullptr) caller->Set(std::move(result));
   return absl::OkStatus();
 }
 
 void CallStream::Abandon(uint64_t id, const Status& status) {
   const auto found = pending_.find(id);
   if (found == pending_.end() || found->second.caller == nullptr) return;
-  Answer(found->second, status);
+  Fail(found->second, status);
   if (!found->second.sent) {
     pending_.erase(found);
   } else if (!broken_) {
@@ -175,12 +178,14 @@ void CallStream::Abandon(uint64_t id, const Status& status) {
 }
 
 // The caller runs from the loop, so that it cannot disturb whatever led here.
-void CallStream::Answer(Pending& pending, StatusOr<Frames> result) {
-  if (pending.caller == nullptr) return;
-  loop_.Post([caller = std::exchange(pending.caller, nullptr), result = std::move(result)]() mutable {
-    caller->Set(std::move(result));
-  });
-  if (--waiting_callers_ == 0 && retired_ && !broken_) context_.TryCancel();
+void CallStream::Fail(Pending& pending, const Status& status) {
+  if (Completion<StatusOr<Frames>>* caller = TakeCaller(pending))
+    loop_.Post([caller, status] { caller->Set(status); });
+}
+
+Completion<StatusOr<Frames>>* CallStream::TakeCaller(Pending& pending) {
+  if (pending.caller != nullptr && --waiting_callers_ == 0 && retired_ && !broken_) context_.TryCancel();
+  return std::exchange(pending.caller, nullptr);
 }
 
 }  // namespace shardattn::wire

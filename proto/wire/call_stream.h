@@ -43,7 +43,8 @@ class CallStream {
   Task<> Send(uint64_t id, grpc::ByteBuffer message);
   Status Receive(grpc::ByteBuffer& message);
   void Abandon(uint64_t id, const Status& status);
-  void Answer(Pending& pending, StatusOr<Frames> result);
+  void Fail(Pending& pending, const Status& status);
+  Completion<StatusOr<Frames>>* TakeCaller(Pending& pending);
 
   EventLoop& loop_;
   const Peer::Options& options_;

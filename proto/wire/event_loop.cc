@@ -6,12 +6,16 @@
 
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "base/cores.h"
 
 namespace shardattn::wire {
 
 EventLoop::EventLoop(std::unique_ptr<grpc::CompletionQueue> queue, Duration poll_time)
-    : queue_(std::move(queue)), poll_time_(poll_time), alarm_(std::make_unique<grpc::Alarm>()) {}
+    : queue_(std::move(queue)), poll_time_(poll_time), alarm_(std::make_unique<grpc::Alarm>()) {
+  // Distributions ship Abseil with the deadlock detector of its debug builds, which slows every lock in gRPC.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+}
 
 EventLoop::EventLoop(Duration poll_time) : EventLoop(std::make_unique<grpc::CompletionQueue>(), poll_time) {}
 
@@ -26,17 +30,37 @@ EventLoop::~EventLoop() {
 void EventLoop::RunUntil(absl::FunctionRef<bool()> done) {
   Time last_work = Now();
   bool worked = false;
-  while (true) {
+  while (!done()) {
     worked |= RunPosted();
     worked |= RunPolls();
     const Time now = Now();
     RunTimers(now);
     if (done()) return;
     if (worked) last_work = now;
-    const bool may_sleep = polls_.empty() && now >= last_work + poll_time_;
+    const bool may_sleep = polls_.empty() && !MayPoll(last_work);
     worked = TakeEvent(may_sleep);
-    if (!worked && !may_sleep && !YieldCore()) last_work = Time();
+    if (!worked && !may_sleep && polls_.empty()) Yield();
   }
+}
+
+void EventLoop::AwaitBriefly(absl::FunctionRef<bool()> done) {
+  for (const Time start = Now(); !done() && MayPoll(start);) Yield();
+}
+
+bool EventLoop::MayPoll(Time since) const {
+  const Time now = Now();
+  return now < since + poll_time_ && now >= contended_until_.load(std::memory_order_relaxed);
+}
+
+// If the core goes to another thread, polling is taking time from work, and stops for a multiple of that
+// long.
+void EventLoop::Yield() {
+  constexpr Duration kUncontended = std::chrono::microseconds(20);
+  constexpr int kBackoff = 8;
+  const Time start = Now();
+  std::this_thread::yield();
+  const Duration away = Now() - start;
+  if (away > kUncontended) contended_until_.store(start + kBackoff * away, std::memory_order_relaxed);
 }
 
 void EventLoop::Post(absl::AnyInvocable<void()> callback) {
@@ -104,13 +128,6 @@ bool EventLoop::TakeEvent(bool may_sleep) {
   }
   if (got && !woken) static_cast<Operation*>(tag)->Set(ok);
   return got;
-}
-
-bool YieldCore() {
-  constexpr Duration kContended = std::chrono::microseconds(20);
-  const Time start = std::chrono::steady_clock::now();
-  std::this_thread::yield();
-  return std::chrono::steady_clock::now() - start < kContended;
 }
 
 Duration DefaultPollTime() { return std::chrono::milliseconds(UsableCores() >= 8 ? 2 : 0); }

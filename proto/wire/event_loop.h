@@ -54,11 +54,27 @@ class EventLoop final : public Executor {
   // Runs the loop on this thread. Another thread that makes `done` true must then Post() something.
   void RunUntil(absl::FunctionRef<bool()> done);
 
+  // Polls `done`, without running the loop, for as long as the loop itself would poll. Thread-safe.
+  void AwaitBriefly(absl::FunctionRef<bool()> done);
+
+  // Lets the loop's other work go first.
+  auto Defer() {
+    struct Awaiter : std::suspend_always {
+      void await_suspend(std::coroutine_handle<> self) {
+        loop.Post([self] { self.resume(); });
+      }
+      EventLoop& loop;
+    };
+    return Awaiter{{}, *this};
+  }
+
   Time Now() const override { return std::chrono::steady_clock::now(); }
   void Post(absl::AnyInvocable<void()> callback) override;
   void PollUntil(absl::AnyInvocable<bool()> done) override { polls_.push_back(std::move(done)); }
 
  private:
+  bool MayPoll(Time since) const;
+  void Yield();
   bool RunPosted();
   bool RunPolls();
   void RunTimers(Time now);
@@ -66,6 +82,7 @@ class EventLoop final : public Executor {
 
   const std::unique_ptr<grpc::CompletionQueue> queue_;
   const Duration poll_time_;
+  std::atomic<Time> contended_until_;
   std::vector<absl::AnyInvocable<bool()>> polls_;
   std::multimap<Time, Timer*> timers_;
 
@@ -76,9 +93,6 @@ class EventLoop final : public Executor {
   bool alarm_set_ = false;
   const std::unique_ptr<grpc::Alarm> alarm_;
 };
-
-// The pause between two polls. Returns false if other threads wanted the core, when it is better to sleep.
-bool YieldCore();
 
 // Polling saves tens of microseconds a hop, but only where it takes no core from the work.
 Duration DefaultPollTime();

@@ -1,0 +1,67 @@
+// Plans that are ready on the GPU.
+#pragma once
+
+#include <array>
+#include <list>
+#include <vector>
+
+#include "kernels/cuda/gpu.h"
+
+namespace shardattn::cuda {
+
+// The entries of a batch that one variant of the decode kernel serves.
+struct Pass {
+  DecodeKernel kernel;
+  int workers;
+  size_t items_offset;
+  size_t joins_offset;
+  std::vector<Join> joins;
+};
+
+struct DevicePlan {
+  // The tiles are at offset 0.
+  template <class T>
+  const T* At(size_t offset) const {
+    return reinterpret_cast<const T*>(memory.get() + offset);
+  }
+
+  Batch batch;
+  std::vector<Pass> passes;
+  DeviceMemory memory;
+  size_t capacity = 0;
+};
+
+// Keeps the latest plans of one pool. The layers of a step have equal batches, so only its first layer plans,
+// even when several callers, or the pieces of one call, take turns. Not thread-safe.
+class PlanCache {
+ public:
+  // `gpu` outlives the cache.
+  static StatusOr<PlanCache> Create(const Gpu& gpu, const PoolShape& shape);
+
+  // Valid until the next call.
+  StatusOr<const DevicePlan*> Find(const Batch& batch);
+
+ private:
+  struct Variant {
+    DecodeKernel kernel;
+    int workers;  // Thread blocks that the GPU runs at once.
+  };
+
+  PlanCache(const Gpu& gpu, int32_t kv_heads) : gpu_(gpu), kv_heads_(kv_heads) {}
+
+  Status Make(const Batch& batch, DevicePlan& plan);
+  Status Upload(DevicePlan& plan);
+
+  // Appends to the image, and returns the offset.
+  template <class T>
+  size_t Add(const std::vector<T>& array);
+
+  const Gpu& gpu_;
+  const int32_t kv_heads_;
+  std::array<Variant, kDecodeVariants> variants_{};
+  std::list<DevicePlan> plans_;   // The most recently used first.
+  size_t capacity_ = 0;           // Of all of them.
+  std::vector<std::byte> image_;  // A plan's arrays end to end, so that they reach the GPU in one copy.
+};
+
+}  // namespace shardattn::cuda
