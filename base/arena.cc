@@ -92,7 +92,7 @@ void Arena::Disown(std::span<const std::byte> memory) {
 
 bool Arena::Reaches(const void* data) const {
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const std::scoped_lock lock(mutex_);
+  const std::shared_lock lock(mutex_);
   const auto range = reached_.upper_bound(address);
   return range != reached_.end() && range->second <= address && address % kVectorBytes == 0;
 }

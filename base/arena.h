@@ -3,13 +3,13 @@
 
 #include <cstddef>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <vector>
 
 #include "absl/container/btree_map.h"
 #include "absl/strings/cord.h"
 #include "base/mapping.h"
+#include "base/mutex.h"
 #include "base/status.h"
 
 namespace shardattn {
@@ -73,7 +73,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   void Free(std::span<std::byte> bytes);
 
   const Mapping mapping_;
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   absl::btree_map<size_t, size_t> free_;  // Offset to size. No two ranges touch.
   size_t used_ = 0;
   absl::btree_map<uintptr_t, uintptr_t> reached_;  // End to start.

@@ -128,7 +128,7 @@ struct StateRows {
 
 // The arguments of merge_attn_states. Here any `dim` is allowed, and pointers need only suit their elements.
 struct MergeJob {
-  std::vector<StateRows> states;  // Joined in this order.
+  std::vector<StateRows> states;  // Joined in this order. With none, the rows are empty.
   DType dtype = DType::kFloat32;
   int64_t rows = 0;
   int32_t dim = 0;

@@ -30,21 +30,23 @@ int64_t MaxTokens(const AttendRequest& request, const CacheSpec& cache, size_t p
       std::max<size_t>(1, std::min(piece_bytes / token_bytes, CeilDiv(tokens, pieces))));
 }
 
-// Cuts a call none of whose pieces needs another's writes.
-std::vector<Piece> CutIndependent(const AttendRequest& request, int64_t max_tokens) {
+// Cuts a call none of whose pieces needs another's writes. The pieces take over its entries.
+std::vector<Piece> CutIndependent(AttendRequest& request, int64_t max_tokens) {
   std::vector<Piece> pieces;
   int64_t token = 0;
   const auto add = [&](Entry entry, Phase phase) {
     if (pieces.empty() || token - pieces.back().first_token + entry.tokens > max_tokens ||
         pieces.back().request.entries.size() == kMaxPieceEntries || pieces.back().request.phase != phase) {
       pieces.push_back({{LayerWork(request), request.cache, {}, phase}, token});
+      pieces.back().request.entries.reserve(
+          std::min({request.entries.size(), static_cast<size_t>(max_tokens), kMaxPieceEntries}));
     }
     token += entry.tokens;
     pieces.back().request.entries.push_back(std::move(entry));
   };
-  for (const Entry& entry : request.entries) {
+  for (Entry& entry : request.entries) {
     if (entry.tokens <= max_tokens) {
-      add(entry, request.phase);
+      add(std::move(entry), request.phase);
       continue;
     }
     const int64_t step = CeilDiv<int64_t>(entry.tokens, CeilDiv<int64_t>(entry.tokens, max_tokens));

@@ -103,7 +103,7 @@ class CpuDevice final : public Device {
   }
 
   Status Merge(const MergeJob& job) override {
-    const int64_t share = CeilDiv<int64_t>(kMergeShareValues, job.dim * std::ssize(job.states));
+    const int64_t share = CeilDiv<int64_t>(kMergeShareValues, job.dim * (std::ssize(job.states) + 1));
     queue_.Add(CeilDiv(job.rows, share),
                [job, share](int64_t i) { MergeRows(job, i * share, std::min(share, job.rows - i * share)); });
     return absl::OkStatus();

@@ -8,28 +8,76 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardattn::cpu::HWY_NAMESPACE {
 
-void MergeRows(const MergeJob& job, int64_t first, int64_t count) {
-  constexpr int kChannelsAtOnce = 512;
-  const size_t row_bytes = RowBytes(job.dtype, job.dim);
+namespace {
+
+// The states of one row that are not empty.
+struct Parts {
+  template <DType kFrom, DType kTo, class D>
+  HWY_INLINE void Blend(D d, size_t channel, float normalizer, std::byte* out) const {
+    auto sum = hn::Zero(d);
+    for (size_t i = 0; i < count; ++i)
+      sum = hn::MulAdd(hn::Set(d, weights[i]), Load<kFrom>(d, rows[i], channel), sum);
+    Store<kTo>(d, sum * hn::Set(d, normalizer), out, channel);
+  }
+
+  size_t count = 0;
+  const std::byte* rows[kMaxMergeStates];
+  float weights[kMaxMergeStates];
+};
+
+template <DType kFrom, DType kTo>
+void MergeRowsOf(const MergeJob& job, int64_t first, int64_t count) {
+  // States come from a GPU or another process, and so from beyond this core's cache.
+  constexpr size_t kPrefetchBytes = 2048;
+  constexpr size_t kLineBytes = 64;
+  const size_t dim = job.dim;
+  const size_t row_bytes = RowBytes(kFrom, job.dim);
+  Parts parts;
   for (int64_t row = first; row < first + count; ++row) {
     Mass mass;
     for (const StateRows& state : job.states) mass.max = std::max(mass.max, state.lse[row]);
-    float weights[kMaxMergeStates];
-    for (size_t i = 0; i < job.states.size(); ++i) weights[i] = mass.Add({job.states[i].lse[row], 1});
-
-    for (int channel = 0; channel < job.dim; channel += kChannelsAtOnce) {
-      HWY_ALIGN float storage[kChannelsAtOnce];
-      const std::span<float> sums(storage, std::min(kChannelsAtOnce, job.dim - channel));
-      std::ranges::fill(sums, 0);
-      for (size_t i = 0; i < job.states.size(); ++i) {
-        const StateRows& state = job.states[i];
-        if (state.lse[row] != kEmpty)
-          AddChannels(sums, weights[i], job.dtype, state.o + row * row_bytes, job.dim, channel);
-      }
-      StoreChannels(sums, mass.Normalizer(), job.out_dtype,
-                    job.out + (row * job.dim + channel) * ElementBytes(job.out_dtype));
+    parts.count = 0;
+    for (const StateRows& state : job.states) {
+      const std::byte* values = state.o + row * row_bytes;
+      for (size_t line = 0; line < std::min(row_bytes, kPrefetchBytes); line += kLineBytes)
+        __builtin_prefetch(values + kPrefetchBytes + line);
+      if (state.lse[row] == kEmpty) continue;
+      float scale = 1;
+      if constexpr (kFrom == DType::kScaledInt16)
+        std::memcpy(&scale, values + dim * sizeof(int16_t), sizeof scale);
+      parts.rows[parts.count] = values;
+      parts.weights[parts.count++] = mass.Add({state.lse[row], 1}) * scale;
     }
+
+    std::byte* out = job.out + row * RowBytes(kTo, job.dim);
+    const float normalizer = mass.Normalizer();
+    size_t channel = 0;
+    for (; channel + kLanes <= dim; channel += kLanes)
+      parts.Blend<kFrom, kTo>(Floats(), channel, normalizer, out);
+    for (; channel < dim; ++channel) parts.Blend<kFrom, kTo>(OneFloat(), channel, normalizer, out);
     job.lse[row] = mass.Lse();
+  }
+}
+
+template <DType kFrom>
+void MergeRowsFrom(const MergeJob& job, int64_t first, int64_t count) {
+  if (job.out_dtype == DType::kBFloat16) return MergeRowsOf<kFrom, DType::kBFloat16>(job, first, count);
+  if (job.out_dtype == DType::kFloat16) return MergeRowsOf<kFrom, DType::kFloat16>(job, first, count);
+  MergeRowsOf<kFrom, DType::kFloat32>(job, first, count);
+}
+
+}  // namespace
+
+void MergeRows(const MergeJob& job, int64_t first, int64_t count) {
+  switch (job.dtype) {
+    case DType::kFloat32:
+      return MergeRowsFrom<DType::kFloat32>(job, first, count);
+    case DType::kBFloat16:
+      return MergeRowsFrom<DType::kBFloat16>(job, first, count);
+    case DType::kFloat16:
+      return MergeRowsFrom<DType::kFloat16>(job, first, count);
+    case DType::kScaledInt16:
+      return MergeRowsFrom<DType::kScaledInt16>(job, first, count);
   }
 }
 

@@ -89,24 +89,6 @@ void AddScaled(std::span<float> sums, float weight, const std::byte* elements) {
   for (; i < sums.size(); ++i) sums[i] += weight * hn::GetLane(Load<kDType>(OneFloat(), elements, i));
 }
 
-// Adds `weight` times the channels of `row` from `first` on to `sums`.
-inline void AddChannels(std::span<float> sums, float weight, DType dtype, const std::byte* row, int dim,
-                        int first) {
-  const std::byte* elements = row + first * ElementBytes(dtype);
-  switch (dtype) {
-    case DType::kFloat32:
-      return AddScaled<DType::kFloat32>(sums, weight, elements);
-    case DType::kBFloat16:
-      return AddScaled<DType::kBFloat16>(sums, weight, elements);
-    case DType::kFloat16:
-      return AddScaled<DType::kFloat16>(sums, weight, elements);
-    case DType::kScaledInt16:
-      float scale = 0;
-      std::memcpy(&scale, row + dim * sizeof(int16_t), sizeof scale);
-      return AddScaled<DType::kScaledInt16>(sums, weight * scale, elements);
-  }
-}
-
 template <DType kDType>
 void StoreScaled(std::span<const float> values, float factor, std::byte* elements) {
   size_t i = 0;

@@ -2,11 +2,13 @@
 
 #include <optional>
 
+#include "base/arena.h"
+#include "google/protobuf/descriptor.h"
+
 namespace shardattn::wire {
 namespace {
 
-// Parsed, a field takes many times the bytes that it takes on the wire.
-constexpr size_t kMaxFields = 1 << 18;
+constexpr size_t kMaxFields = 1 << 20;
 constexpr size_t kMaxFieldBytes = size_t{24} << 20;
 constexpr size_t kMaxTensors = 1024;
 
@@ -77,6 +79,20 @@ Status AppendRange(const absl::Cord& bytes, size_t begin, size_t end, std::strin
   return absl::OkStatus();
 }
 
+// It stops at damage, which the parser then reports.
+void CountFields(absl::string_view bytes, const google::protobuf::Descriptor& type, size_t& count) {
+  const absl::Cord message = Borrow(bytes.data(), bytes.size());
+  for (Reader reader(message); reader.offset() < bytes.size() && ++count <= kMaxFields;) {
+    const uint64_t key = reader.Varint().value_or(UINT64_MAX);
+    const std::optional<uint64_t> size = reader.Value(key & 7);
+    if (!size) return;
+    const google::protobuf::FieldDescriptor* field =
+        type.FindFieldByNumber(static_cast<int>(static_cast<uint32_t>(key) >> 3));
+    if (field != nullptr && field->message_type() != nullptr)
+      CountFields(bytes.substr(reader.offset() - *size, *size), *field->message_type(), count);
+  }
+}
+
 void AppendVarint(uint64_t value, std::string& to) {
   for (; value >= 0x80; value >>= 7) to.push_back(static_cast<char>(value | 0x80));
   to.push_back(static_cast<char>(value));
@@ -134,6 +150,12 @@ StatusOr<Frame> ParseFrame(const absl::Cord& message) {
   }
   RETURN_IF_ERROR(AppendRange(message, kept, message.size(), frame.fields));
   return frame;
+}
+
+Status CheckFieldCount(const std::string& bytes, const google::protobuf::Descriptor& type) {
+  size_t count = 0;
+  if (bytes.size() > kMaxFields) CountFields(bytes, type, count);
+  return count <= kMaxFields ? absl::OkStatus() : Invalid("the message has over ", kMaxFields, " fields");
 }
 
 absl::Cord Serialize(const Frame& frame) {

@@ -9,6 +9,10 @@
 #include "absl/strings/cord.h"
 #include "base/status.h"
 
+namespace google::protobuf {
+class Descriptor;
+}
+
 namespace shardattn::wire {
 
 inline constexpr int kHeaderField = 99;
@@ -41,11 +45,21 @@ Frame ToFrame(const Message& message) {
 }
 
 template <class Message>
-StatusOr<Message> Parse(const std::string& bytes) {
-  Message message;
-  if (message.ParseFromString(bytes)) return message;
+Status ParseInto(const std::string& bytes, Message& message) {
+  if (message.ParseFromString(bytes)) return absl::OkStatus();
   return Invalid("the message is not a valid ", std::string(message.GetTypeName()),
                  ", or a string in it is not UTF-8");
 }
+
+template <class Message>
+StatusOr<Message> Parse(const std::string& bytes) {
+  Message message;
+  RETURN_IF_ERROR(ParseInto(bytes, message));
+  return message;
+}
+
+// Parsed, a field takes many times the bytes that it takes on the wire. This refuses a request with too many,
+// at any depth, before it is parsed.
+Status CheckFieldCount(const std::string& bytes, const google::protobuf::Descriptor& type);
 
 }  // namespace shardattn::wire

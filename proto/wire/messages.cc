@@ -13,6 +13,19 @@ constexpr int kVField = v1::AttendRequest::kVFieldNumber;
 constexpr int kOField = v1::AttendResponse::kOFieldNumber;
 constexpr int kLseField = v1::AttendResponse::kLseFieldNumber;
 
+// Holds a message whose entries would otherwise take several allocations each.
+class Scratch {
+ public:
+  template <class Proto>
+  Proto& Make() {
+    return *Proto::default_instance().New(&arena_);
+  }
+
+ private:
+  alignas(8) char block_[16 << 10];
+  google::protobuf::Arena arena_{block_, sizeof block_};
+};
+
 // Each of the model's enums lists its values in the order of the proto's, less the unspecified one.
 template <class Proto, class Enum>
 Proto EncodeEnum(Enum value) {
@@ -102,14 +115,15 @@ Status DecodeWork(const Proto& proto, const Frame& frame, LayerWork& work) {
 
 // A field from a later version, such as a new kind of mask, could change the result, so it is not ignored.
 template <class Proto>
-StatusOr<Proto> ParseRequest(const Frame& frame) {
-  ASSIGN_OR_RETURN(Proto proto, Parse<Proto>(frame.fields));
+Status ParseRequest(const Frame& frame, Proto& proto) {
+  RETURN_IF_ERROR(CheckFieldCount(frame.fields, *Proto::GetDescriptor()));
+  RETURN_IF_ERROR(ParseInto(frame.fields, proto));
   const auto& unknown = Proto::GetReflection()->GetUnknownFields(proto);
   int field = unknown.empty() ? 0 : unknown.field(0).number();
   for (const Frame::Tensor& tensor : frame.tensors) {
     if (Proto::GetDescriptor()->FindFieldByNumber(tensor.field) == nullptr) field = tensor.field;
   }
-  if (field == 0) return proto;
+  if (field == 0) return absl::OkStatus();
   return Error(StatusCode::kUnimplemented, "this server does not know field ", field, " of ",
                std::string(proto.GetTypeName()));
 }
@@ -210,7 +224,8 @@ v1::ReleaseRequest EncodeRelease(const std::string& cache, std::span<const std::
 }
 
 Frame Encode(const AttendRequest& request, bool wants_lse) {
-  v1::AttendRequest proto;
+  Scratch scratch;
+  auto& proto = scratch.Make<v1::AttendRequest>();
   proto.set_cache(request.cache);
   proto.set_phase(static_cast<v1::Phase>(request.phase));
   if (wants_lse) proto.mutable_lse_format();
@@ -227,7 +242,9 @@ Frame Encode(const AttendRequest& request, bool wants_lse) {
 }
 
 StatusOr<AttendCall> DecodeAttendCall(const Frame& frame) {
-  ASSIGN_OR_RETURN(v1::AttendRequest proto, ParseRequest<v1::AttendRequest>(frame));
+  Scratch scratch;
+  auto& proto = scratch.Make<v1::AttendRequest>();
+  RETURN_IF_ERROR(ParseRequest(frame, proto));
   AttendCall call;
   AttendRequest& request = call.request;
   RETURN_IF_ERROR(DecodeWork(proto, frame, request));
@@ -284,7 +301,9 @@ Frame Encode(const MergeCall& call) {
 }
 
 StatusOr<MergeCall> DecodeMergeCall(const Frame& frame) {
-  ASSIGN_OR_RETURN(const v1::MergeRequest proto, ParseRequest<v1::MergeRequest>(frame));
+  Scratch scratch;
+  auto& proto = scratch.Make<v1::MergeRequest>();
+  RETURN_IF_ERROR(ParseRequest(frame, proto));
   ASSIGN_OR_RETURN(const TensorShape shape, DecodeShape("o", proto.o_shape()));
   LseFormat format;
   ASSIGN_OR_RETURN(format.base, DecodeEnum("lse_format.base", proto.lse_format().base(), LseBase::kTwo));
@@ -311,7 +330,8 @@ StatusOr<MergeCall> DecodeMergeCall(const Frame& frame) {
 }
 
 Frame Encode(const ShardRequest& request) {
-  v1::ShardRequest proto;
+  Scratch scratch;
+  auto& proto = scratch.Make<v1::ShardRequest>();
   *proto.mutable_cache() = Encode(request.cache);
   for (const ShardEntry& entry : request.entries) {
     v1::ShardRequest::Entry& to = *proto.add_entries();
@@ -324,7 +344,9 @@ Frame Encode(const ShardRequest& request) {
 }
 
 StatusOr<ShardRequest> DecodeShardRequest(const Frame& frame) {
-  ASSIGN_OR_RETURN(v1::ShardRequest proto, ParseRequest<v1::ShardRequest>(frame));
+  Scratch scratch;
+  auto& proto = scratch.Make<v1::ShardRequest>();
+  RETURN_IF_ERROR(ParseRequest(frame, proto));
   ShardRequest request;
   RETURN_IF_ERROR(DecodeWork(proto, frame, request));
   ASSIGN_OR_RETURN(request.cache, Decode(proto.cache()));
@@ -342,7 +364,8 @@ StatusOr<ShardRequest> DecodeShardRequest(const Frame& frame) {
 }
 
 Frame Encode(const ShardReply& reply) {
-  v1::ShardResponse proto;
+  Scratch scratch;
+  auto& proto = scratch.Make<v1::ShardResponse>();
   EncodeShape(reply.state.o.shape, *proto.mutable_o_shape());
   for (const Spans& covered : reply.covered) EncodeSpans(covered, *proto.add_covered()->mutable_spans());
   Frame frame = ToFrame(proto);
@@ -351,7 +374,9 @@ Frame Encode(const ShardReply& reply) {
 }
 
 StatusOr<ShardReply> DecodeShardReply(const Frame& frame) {
-  ASSIGN_OR_RETURN(const v1::ShardResponse proto, Parse<v1::ShardResponse>(frame.fields));
+  Scratch scratch;
+  auto& proto = scratch.Make<v1::ShardResponse>();
+  RETURN_IF_ERROR(ParseInto(frame.fields, proto));
   const v1::TensorShape& o = proto.o_shape();
   ASSIGN_OR_RETURN(const DType dtype, DecodeEnum("o_shape.dtype", o.dtype(), kLastDType));
   const TensorShape shape{dtype, o.tokens(), o.heads(), o.dim()};

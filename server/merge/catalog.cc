@@ -5,6 +5,17 @@
 namespace shardattn {
 namespace {
 
+// How long a shard may take over a question about what it has, before the others' answers must do.
+constexpr Duration kLookupTimeout = std::chrono::seconds(2);
+
+// A shard that misses kLookupTimeout counts as unreachable. One that misses the caller's own deadline does
+// not.
+Status UnavailableIfLate(const Context& context, const Status& status) {
+  return absl::IsDeadlineExceeded(status) && context.Check().ok()
+             ? absl::UnavailableError("it did not answer in time")
+             : status;
+}
+
 Task<StatusOr<std::vector<Holding>>> AskForHoldings(Context context, Shard& shard, const CacheSpec& cache,
                                                     std::span<const std::string> sequences) {
   StatusOr<std::vector<Holding>> holdings =
@@ -20,27 +31,35 @@ Task<StatusOr<std::vector<Holding>>> AskForHoldings(Context context, Shard& shar
 Task<Status> Catalog::Create(Context context, const CacheSpec& spec) {
   CO_RETURN_IF_ERROR(CheckHasShards());
   const Listing listing = co_await AskForCaches(context);
-  if (const auto found = listing.caches.find(spec.name); found != listing.caches.end()) {
-    CO_RETURN_IF_ERROR(CheckSame(found->second, spec, StatusCode::kAlreadyExists));
-    Learn(spec);
-    co_return absl::OkStatus();
-  }
-  CO_RETURN_IF_ERROR(listing.failure);
+  const auto existing = listing.caches.find(spec.name);
+  CO_RETURN_IF_ERROR(existing == listing.caches.end()
+                         ? listing.failure
+                         : CheckSame(existing->second, spec, StatusCode::kAlreadyExists));
 
-  const auto create = [&](Shard& shard) { return shard.CreateCache(context, spec, /*restore=*/false); };
-  const std::vector<StatusOr<bool>> created = co_await shards_.AskAll(create);
+  // Even if it exists: a shard that deleted it while another was cut off will not take it back otherwise.
+  std::vector<Task<StatusOr<bool>>> tasks;
+  tasks.reserve(listing.answered.size());
+  for (const int shard : listing.answered)
+    tasks.push_back(shards_[shard].CreateCache(context, spec, /*restore=*/false));
+  const std::vector<StatusOr<bool>> created = co_await WhenAll(std::move(tasks));
   Status status;
-  for (int i = 0; i < shards_.size(); ++i) status.Update(shards_.Heard(i, created[i].status()));
+  for (size_t i = 0; i < created.size(); ++i)
+    status.Update(shards_.Heard(listing.answered[i], created[i].status()));
   if (status.ok()) Learn(spec);
-  for (int i = 0; !status.ok() && i < shards_.size(); ++i) {
+  for (size_t i = 0; !status.ok() && i < created.size(); ++i) {
     // If this fails too, the cache exists, and the other shards get it when it is first used.
-    if (created[i].value_or(false)) (co_await shards_[i].DeleteCache(context, spec.name)).IgnoreError();
+    if (created[i].value_or(false))
+      (co_await shards_[listing.answered[i]].UndoCreateCache(context, spec.name)).IgnoreError();
   }
   co_return status;
 }
 
 Task<StatusOr<std::shared_ptr<KnownCache>>> Catalog::Find(Context context, const std::string& name) {
   if (std::shared_ptr<KnownCache> cache = Known(name)) co_return cache;
+  co_return co_await Reload(context, name);
+}
+
+Task<StatusOr<std::shared_ptr<KnownCache>>> Catalog::Reload(Context context, const std::string& name) {
   CO_RETURN_IF_ERROR(ValidateName("cache", name));
   CO_RETURN_IF_ERROR(CheckHasShards());
   const Listing listing = co_await AskForCaches(context);
@@ -51,7 +70,7 @@ Task<StatusOr<std::shared_ptr<KnownCache>>> Catalog::Find(Context context, const
 
 Task<StatusOr<std::vector<CacheSpec>>> Catalog::ListCaches(Context context) {
   const Listing listing = co_await AskForCaches(context);
-  if (!listing.answered) CO_RETURN_IF_ERROR(listing.failure);
+  if (listing.answered.empty()) CO_RETURN_IF_ERROR(listing.failure);
   std::vector<CacheSpec> specs;
   specs.reserve(listing.caches.size());
   for (const auto& [name, spec] : listing.caches) specs.push_back(spec);
@@ -94,11 +113,12 @@ Task<Status> Catalog::Refresh(Context context, KnownCache& cache, std::span<cons
   lock.lock();
   Status unreachable;
   for (int i = 0; i < shards_.size(); ++i) {
-    const Status status = shards_.Heard(i, UnavailableIfLate(answers[i].status()));
+    const Status status = shards_.Heard(i, UnavailableIfLate(context, answers[i].status()));
     if (absl::IsNotFound(status) || absl::IsFailedPrecondition(status)) {
       Forget(cache.spec.name);  // It was deleted, and perhaps made anew, through another merge service.
       co_return status;
     }
+    if (!status.ok() && !context.Check().ok()) co_return status;
     if (!status.ok()) {
       unreachable.Update(absl::UnavailableError(status.message()));
       continue;
@@ -120,9 +140,9 @@ Task<Catalog::Listing> Catalog::AskForCaches(Context context) {
   const std::vector<StatusOr<std::vector<CacheSpec>>> answers = co_await shards_.AskAll(list);
   Listing listing;
   for (int i = 0; i < shards_.size(); ++i) {
-    listing.failure.Update(shards_.Heard(i, UnavailableIfLate(answers[i].status())));
+    listing.failure.Update(shards_.Heard(i, UnavailableIfLate(context, answers[i].status())));
     if (!answers[i].ok()) continue;
-    listing.answered = true;
+    listing.answered.push_back(i);
     for (const CacheSpec& spec : *answers[i]) listing.caches.emplace(spec.name, spec);
   }
   co_return listing;
@@ -135,7 +155,7 @@ Status Catalog::CheckHasShards() const {
 }
 
 std::shared_ptr<KnownCache> Catalog::Known(const std::string& name) {
-  const std::scoped_lock lock(mutex_);
+  const std::shared_lock lock(mutex_);
   const auto found = caches_.find(name);
   return found == caches_.end() ? nullptr : found->second;
 }

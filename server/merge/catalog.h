@@ -2,9 +2,9 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/mutex.h"
 #include "server/merge/directory.h"
 #include "server/merge/shard_set.h"
 
@@ -16,7 +16,7 @@ struct KnownCache {
       : spec(std::move(cache)), directory(spec.layers, max_sequences) {}
 
   const CacheSpec spec;
-  std::mutex mutex;  // Guards the directory.
+  Mutex mutex;  // Guards the directory.
   Directory directory;
 };
 
@@ -29,6 +29,10 @@ class Catalog {
   // `spec` has passed Complete(). A new cache needs every shard.
   Task<Status> Create(Context context, const CacheSpec& spec);
   Task<StatusOr<std::shared_ptr<KnownCache>>> Find(Context context, const std::string& name);
+
+  // Find(), but asks the shards even if the cache is known: another merge service may have made it anew.
+  Task<StatusOr<std::shared_ptr<KnownCache>>> Reload(Context context, const std::string& name);
+
   Task<StatusOr<std::vector<CacheSpec>>> ListCaches(Context context);
   Task<Status> DeleteCache(Context context, const std::string& name);
 
@@ -42,7 +46,7 @@ class Catalog {
   struct Listing {
     std::map<std::string, CacheSpec> caches;
     Status failure;  // Of a shard that did not answer.
-    bool answered = false;
+    std::vector<int> answered;
   };
 
   Task<Listing> AskForCaches(Context context);
@@ -52,7 +56,7 @@ class Catalog {
   void Forget(const std::string& name);
 
   ShardSet& shards_;
-  std::mutex mutex_;
+  Mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<KnownCache>> caches_;
 };
 

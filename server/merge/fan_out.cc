@@ -26,7 +26,7 @@ std::optional<Tensor> FanOut::TokenRuns::CutFrom(const std::optional<Tensor>& te
 Status FanOut::Route(int32_t span_tokens) {
   entries_.reserve(request_.entries.size());
   {
-    const std::scoped_lock lock(cache_.mutex);
+    const std::shared_lock lock(cache_.mutex);
     int64_t token = 0;
     for (const Entry& entry : request_.entries) {
       entries_.emplace_back().tokens = entry.tokens;
@@ -86,7 +86,10 @@ Status FanOut::RouteEntry(const Entry& entry, int64_t first_token, int32_t span_
 
 ShardEntry& FanOut::EntryOn(int shard, const Entry& entry, int64_t first_token) {
   const size_t index = std::ranges::find(calls_, shard, &ShardCall::shard) - calls_.begin();
-  if (index == calls_.size()) calls_.push_back({.shard = shard});
+  if (index == calls_.size()) {
+    calls_.push_back({.shard = shard});
+    calls_.back().request.entries.reserve(request_.entries.size() + 1 - entries_.size());
+  }
   ShardCall& call = calls_[index];
   auto& parts = entries_.back().parts;
   if (std::ranges::find(parts, index, &Part::call) == parts.end()) {

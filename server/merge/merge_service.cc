@@ -13,18 +13,20 @@ namespace {
 // The sequences that the request touches: all, or only those that the directory has never heard of.
 std::vector<std::string> Sequences(const AttendRequest& request, KnownCache& cache, bool only_unknown) {
   std::vector<std::string> sequences;
-  const std::scoped_lock lock(cache.mutex);
+  const std::shared_lock lock(cache.mutex);
   for (const Entry& entry : request.entries) {
     if (entry.tokens > 0 && !(only_unknown && cache.directory.Knows(entry.sequence)))
       sequences.push_back(entry.sequence);
   }
+  std::ranges::sort(sequences);
+  sequences.erase(std::ranges::unique(sequences).begin(), sequences.end());
   return sequences;
 }
 
 // Why tokens are missing even though the directory is fresh. `unreachable` is what the refresh said.
 Status Explain(const std::vector<MissingTokens>& missing, KnownCache& cache, const Status& unreachable) {
   if (!unreachable.ok()) return MissingError(StatusCode::kUnavailable, missing, unreachable.message());
-  const std::scoped_lock lock(cache.mutex);
+  const std::shared_lock lock(cache.mutex);
   if (std::ranges::none_of(
           missing, [&](const MissingTokens& tokens) { return cache.directory.Knows(tokens.sequence); })) {
     return MissingError(StatusCode::kNotFound, missing, "no shard knows the sequence");
@@ -36,9 +38,11 @@ Status Explain(const std::vector<MissingTokens>& missing, KnownCache& cache, con
 }  // namespace
 
 Task<Status> MergeService::Attend(Context context, AttendRequest request, Sink sink) {
-  CO_ASSIGN_OR_RETURN(const std::shared_ptr<KnownCache> cache,
-                      co_await catalog_.Find(context, request.cache));
-  CO_RETURN_IF_ERROR(Validate(request, cache->spec));
+  CO_ASSIGN_OR_RETURN(std::shared_ptr<KnownCache> cache, co_await catalog_.Find(context, request.cache));
+  if (!Validate(request, cache->spec).ok()) {
+    cache = (co_await catalog_.Reload(context, request.cache)).value_or(cache);
+    CO_RETURN_IF_ERROR(Validate(request, cache->spec));
+  }
   Stages stages = Cut(std::move(request), cache->spec, options_.piece_bytes);
   for (std::vector<Piece>& stage : stages) {
     for (Piece& piece : stage) {

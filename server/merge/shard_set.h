@@ -59,12 +59,4 @@ class ShardSet {
   std::vector<int> decode_;
 };
 
-// How long a shard may take over a question about what it has, before the others' answers must do.
-inline constexpr Duration kLookupTimeout = std::chrono::seconds(2);
-
-// A shard that is too slow for kLookupTimeout counts as unreachable.
-inline Status UnavailableIfLate(const Status& status) {
-  return absl::IsDeadlineExceeded(status) ? absl::UnavailableError("it did not answer in time") : status;
-}
-
 }  // namespace shardattn

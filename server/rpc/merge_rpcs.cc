@@ -73,7 +73,7 @@ Service AttentionRpcs(MergeService& merge, size_t max_message_bytes) {
            Unary<v1::GetCacheRequest>(
                "GetCache",
                [&](Context context, const v1::GetCacheRequest& request) -> Task<StatusOr<v1::Cache>> {
-                 CO_ASSIGN_OR_RETURN(const auto cache, co_await catalog.Find(context, request.name()));
+                 CO_ASSIGN_OR_RETURN(const auto cache, co_await catalog.Reload(context, request.name()));
                  co_return wire::Encode(cache->spec);
                }),
            ListCachesMethod(catalog),

@@ -54,6 +54,7 @@ struct Service {
 template <class Request, class Answer>
 Method Unary(std::string name, Answer answer) {
   return {std::move(name), [answer](Context context, wire::Frame frame, Replier& replier) -> Task<Status> {
+            CO_RETURN_IF_ERROR(wire::CheckFieldCount(frame.fields, *Request::GetDescriptor()));
             CO_ASSIGN_OR_RETURN(const Request request, wire::Parse<Request>(frame.fields));
             CO_ASSIGN_OR_RETURN(const auto response, co_await answer(context, request));
             co_return co_await replier.Send(wire::ToFrame(response), /*more=*/false);

@@ -36,10 +36,18 @@ Task<StatusOr<std::vector<CacheSpec>>> RemoteShard::ListCaches(Context context) 
   co_return wire::Decode(response);
 }
 
+Task<Status> RemoteShard::UndoCreateCache(Context context, const std::string& cache) {
+  return Free(context, "UndoCreateCache", cache);
+}
+
 Task<Status> RemoteShard::DeleteCache(Context context, const std::string& cache) {
+  return Free(context, "DeleteCache", cache);
+}
+
+Task<Status> RemoteShard::Free(Context context, const char* method, const std::string& cache) {
   v1::DeleteCacheRequest request;
   request.set_name(cache);
-  co_return (co_await Ask<v1::Empty>(context, "DeleteCache", request)).status();
+  co_return (co_await Ask<v1::Empty>(context, method, request)).status();
 }
 
 Task<StatusOr<ShardReply>> RemoteShard::Attend(Context context, const ShardRequest& request) {

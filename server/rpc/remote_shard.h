@@ -19,6 +19,7 @@ class RemoteShard final : public Shard {
   const std::string& name() const override { return address_; }
 
   Task<StatusOr<bool>> CreateCache(Context context, const CacheSpec& cache, bool restore) override;
+  Task<Status> UndoCreateCache(Context context, const std::string& cache) override;
   Task<StatusOr<std::vector<CacheSpec>>> ListCaches(Context context) override;
   Task<Status> DeleteCache(Context context, const std::string& cache) override;
   Task<StatusOr<ShardReply>> Attend(Context context, const ShardRequest& request) override;
@@ -30,6 +31,8 @@ class RemoteShard final : public Shard {
  private:
   template <class Response, class Request>
   Task<StatusOr<Response>> Ask(Context context, const char* method, const Request& request);
+
+  Task<Status> Free(Context context, const char* method, const std::string& cache);
 
   const std::string address_;
   absl::node_hash_map<const Executor*, wire::Peer> peers_;

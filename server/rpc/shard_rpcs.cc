@@ -23,6 +23,12 @@ Task<StatusOr<v1::CreateShardCacheResponse>> CreateCache(Shard& shard, Context c
   co_return response;
 }
 
+Task<StatusOr<v1::Empty>> UndoCreateCache(Shard& shard, Context context,
+                                          const v1::DeleteCacheRequest& request) {
+  CO_RETURN_IF_ERROR(co_await shard.UndoCreateCache(context, request.name()));
+  co_return v1::Empty();
+}
+
 Task<StatusOr<v1::ListHoldingsResponse>> ListHoldings(Shard& shard, Context context,
                                                       const v1::ListHoldingsRequest& request) {
   CO_ASSIGN_OR_RETURN(const CacheSpec cache, wire::Decode(request.cache()));
@@ -35,13 +41,15 @@ Task<StatusOr<v1::ListHoldingsResponse>> ListHoldings(Shard& shard, Context cont
 }  // namespace
 
 Service ShardRpcs(Shard& shard) {
-  return {wire::kShardService,
-          {Unary<v1::CreateShardCacheRequest>("CreateCache", std::bind_front(CreateCache, std::ref(shard))),
-           Unary<v1::ListHoldingsRequest>("ListHoldings", std::bind_front(ListHoldings, std::ref(shard))),
-           ListCachesMethod(shard),
-           DeleteCacheMethod(shard),
-           ReleaseMethod(shard),
-           {"Attend", std::bind_front(Attend, std::ref(shard)), Method::Kind::kCallStream}}};
+  return {
+      wire::kShardService,
+      {Unary<v1::CreateShardCacheRequest>("CreateCache", std::bind_front(CreateCache, std::ref(shard))),
+       Unary<v1::DeleteCacheRequest>("UndoCreateCache", std::bind_front(UndoCreateCache, std::ref(shard))),
+       Unary<v1::ListHoldingsRequest>("ListHoldings", std::bind_front(ListHoldings, std::ref(shard))),
+       ListCachesMethod(shard),
+       DeleteCacheMethod(shard),
+       ReleaseMethod(shard),
+       {"Attend", std::bind_front(Attend, std::ref(shard)), Method::Kind::kCallStream}}};
 }
 
 }  // namespace shardattn::rpc

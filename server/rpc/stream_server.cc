@@ -12,6 +12,8 @@ namespace {
 constexpr size_t kMaxCalls = 256;
 constexpr size_t kMaxBytes = size_t{32} << 20;
 
+constexpr size_t kMaxHeaderBytes = 1024;
+
 bool IsOnThisHost(const std::string& peer) {
   return absl::StartsWith(peer, "unix") || absl::StartsWith(peer, "ipv4:127.") ||
          absl::StartsWith(peer, "ipv6:[::1]") || absl::StartsWith(peer, "ipv6:%5B::1%5D");
@@ -118,6 +120,7 @@ class StreamServer {
 
   // A failure here ends the stream, since no reply could say which call it is for.
   Status Start(wire::Frame frame) {
+    if (frame.header.size() > kMaxHeaderBytes) return Invalid("header has over ", kMaxHeaderBytes, " bytes");
     ASSIGN_OR_RETURN(v1::CallHeader header, wire::Parse<v1::CallHeader>(frame.header));
     const auto same_id = unanswered_.find(header.id());
     if (header.cancel()) {

@@ -6,8 +6,11 @@ namespace {
 // One launch runs while the next is ready, so the device never waits for the host.
 constexpr int kMaxInFlight = 2;
 
-// A decode call waits for at most kMaxInFlight prefill slices.
-constexpr double kPrefillSliceSeconds = 350e-6;
+// A decode call waits for at most kMaxInFlight prefill slices. They are short for a while after each decode
+// call; otherwise they are long, which makes prefill faster.
+constexpr double kShortSliceSeconds = 200e-6;
+constexpr double kLongSliceSeconds = 2e-3;
+constexpr Duration kDecodeExpectedFor = std::chrono::seconds(1);
 constexpr double kDecodeLaunchSeconds = 4e-3;
 
 // Prefill gets a turn after this many decode launches, so that it cannot starve.
@@ -29,8 +32,10 @@ void DeviceQueue::Pump(Executor& executor) {
   while (in_flight_ < kMaxInFlight && !(decode_.empty() && prefill_.empty())) {
     if (!prefill_.empty() && (decode_.empty() || ++prefill_passed_over_ > kMaxPassedOver)) {
       prefill_passed_over_ = 0;
-      StartLaunch(executor, prefill_, kPrefillSliceSeconds);
+      StartLaunch(executor, prefill_,
+                  executor.Now() < decode_expected_until_ ? kShortSliceSeconds : kLongSliceSeconds);
     } else {
+      decode_expected_until_ = executor.Now() + kDecodeExpectedFor;
       StartLaunch(executor, decode_, kDecodeLaunchSeconds);
     }
   }

@@ -2,9 +2,9 @@
 
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <span>
 
+#include "base/mutex.h"
 #include "base/task.h"
 #include "server/shard/attend_job.h"
 
@@ -22,7 +22,7 @@ class DeviceQueue {
   Arena& arena() const { return arena_; }
 
   // Guards every PagedCache on the device, so that their changes are in the order of the launches.
-  std::mutex& mutex() { return mutex_; }
+  Mutex& mutex() { return mutex_; }
 
   // Returns when the device has finished with the job.
   Task<> Run(AttendJob& job);
@@ -46,11 +46,12 @@ class DeviceQueue {
   Arena& arena_;
   const std::function<void(const Status&)> on_failure_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::deque<Waiter*> decode_;
   std::deque<Waiter*> prefill_;
   int in_flight_ = 0;
   int prefill_passed_over_ = 0;
+  Time decode_expected_until_;
   Launch launch_;
 };
 

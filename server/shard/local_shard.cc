@@ -19,6 +19,17 @@ Task<StatusOr<bool>> LocalShard::CreateCache(Context /*context*/, const CacheSpe
   co_return true;
 }
 
+Task<Status> LocalShard::UndoCreateCache(Context /*context*/, const std::string& cache) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = caches_.find(cache);
+  if (found == caches_.end()) co_return absl::OkStatus();
+  std::unique_lock queue_lock(queue_.mutex());
+  const bool unused = found->second.use_count() == 1 && found->second->used_pages() == 0;
+  queue_lock.unlock();
+  if (unused) caches_.erase(found);
+  co_return absl::OkStatus();
+}
+
 Task<StatusOr<std::vector<CacheSpec>>> LocalShard::ListCaches(Context /*context*/) {
   const std::scoped_lock lock(mutex_);
   std::vector<CacheSpec> specs;
@@ -47,6 +58,10 @@ Task<StatusOr<ShardReply>> LocalShard::Attend(Context context, const ShardReques
 Task<StatusOr<std::vector<Holding>>> LocalShard::ListHoldings(Context /*context*/, const CacheSpec& cache,
                                                               std::span<const std::string> sequences) {
   CO_RETURN_IF_ERROR(ValidateSequences(sequences));
+  // With each once, the answer is no larger than what the shard already keeps.
+  if (absl::flat_hash_set<absl::string_view>(sequences.begin(), sequences.end()).size() != sequences.size()) {
+    co_return Invalid("sequences has an id more than once");
+  }
   CO_ASSIGN_OR_RETURN(const std::shared_ptr<PagedCache> found, Find(cache));
   const std::scoped_lock lock(queue_.mutex());
   std::vector<Holding> holdings;
@@ -58,15 +73,16 @@ Task<Status> LocalShard::Release(Context context, const std::string& cache,
                                  std::span<const std::string> sequences) {
   CO_RETURN_IF_ERROR(ValidateName("cache", cache));
   CO_RETURN_IF_ERROR(ValidateSequences(sequences));
-  const std::scoped_lock lock(mutex_, queue_.mutex());
+  const std::scoped_lock lock(mutex_);
   const auto found = caches_.find(cache);
   if (found == caches_.end()) co_return NoSuchCache(cache);
+  const std::scoped_lock queue_lock(queue_.mutex());
   for (const std::string& sequence : sequences) found->second->Release(sequence, context.executor->Now());
   co_return absl::OkStatus();
 }
 
 StatusOr<std::shared_ptr<PagedCache>> LocalShard::Find(const CacheSpec& cache) {
-  const std::scoped_lock lock(mutex_);
+  const std::shared_lock lock(mutex_);
   const auto found = caches_.find(cache.name);
   if (found == caches_.end()) return NoSuchCache(cache.name);
   RETURN_IF_ERROR(CheckSame(found->second->spec(), cache, StatusCode::kFailedPrecondition));

@@ -18,6 +18,7 @@ class LocalShard final : public Shard {
   const std::string& name() const override { return name_; }
 
   Task<StatusOr<bool>> CreateCache(Context context, const CacheSpec& spec, bool restore) override;
+  Task<Status> UndoCreateCache(Context context, const std::string& cache) override;
   Task<StatusOr<std::vector<CacheSpec>>> ListCaches(Context context) override;
   Task<Status> DeleteCache(Context context, const std::string& cache) override;
   Task<StatusOr<ShardReply>> Attend(Context context, const ShardRequest& request) override;
@@ -33,7 +34,7 @@ class LocalShard final : public Shard {
   DeviceQueue& queue_;
 
   // Apart from the queue's, so that allocating a pool holds no launch up.
-  std::mutex mutex_;
+  Mutex mutex_;
   std::map<std::string, std::shared_ptr<PagedCache>> caches_;
   Tombstones deleted_;
 };

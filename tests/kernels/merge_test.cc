@@ -31,6 +31,10 @@ TEST_P(MergeKernelTest, EmptyStatesMergeToEmptyWhateverTheirValues) {
   }
 }
 
+TEST_P(MergeKernelTest, NoStatesMergeToEmpty) {
+  ExpectSame(Rig(device()).Merge({}, {kFp32, 1, 1, 64}, kFp32), Row(0, kEmpty));
+}
+
 TEST_P(MergeKernelTest, EmptyStatesChangeNothingInAnyOrderOrNesting) {
   Rig rig(device());
   const std::vector<StateTensors> states = {Row(0, kEmpty), Row(NAN, kEmpty), Row(2, 0.5)};

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "base/arena.h"
-#include "shardattn/v1/attention.pb.h"
+#include "proto/wire/messages.h"
 #include "tests/support/matchers.h"
 #include "tests/support/must.h"
 
@@ -54,6 +54,16 @@ TEST(FrameTest, FieldsMayRepeatBeUnknownAndBeCutAnywhere) {
     chunks.Append(Borrow(message.data() + cut, message.size() - cut));
     ExpectSameMeaning(Must(wire::ParseFrame(chunks)), message);
   }
+}
+
+TEST(FrameTest, ARequestWithMillionsOfNestedFieldsIsRefusedUnparsed) {
+  std::string empty_writes;
+  for (int i = 0; i < 2'000'000; ++i) empty_writes.append("\x12\0", 2);
+  v1::Empty request;
+  v1::Empty::GetReflection()->MutableUnknownFields(&request)->AddLengthDelimited(
+      v1::ShardRequest::kEntriesFieldNumber, empty_writes);
+  EXPECT_THAT(wire::DecodeShardRequest(wire::ToFrame(request)).status(),
+              Fails(StatusCode::kInvalidArgument, "over 1048576 fields"));
 }
 
 TEST(FrameTest, DamagedMessagesAreRefusedOrReadAsProtobufReadsThem) {

@@ -24,6 +24,9 @@ class FaultyShard final : public Shard {
   Task<StatusOr<bool>> CreateCache(Context context, const CacheSpec& cache, bool restore) override {
     return Pass(shard_->CreateCache(context, cache, restore));
   }
+  Task<Status> UndoCreateCache(Context context, const std::string& cache) override {
+    return Pass(shard_->UndoCreateCache(context, cache));
+  }
   Task<StatusOr<std::vector<CacheSpec>>> ListCaches(Context context) override {
     return Pass(shard_->ListCaches(context));
   }
@@ -36,7 +39,8 @@ class FaultyShard final : public Shard {
   }
   Task<StatusOr<std::vector<Holding>>> ListHoldings(Context context, const CacheSpec& cache,
                                                     std::span<const std::string> sequences) override {
-    return Pass(shard_->ListHoldings(context, cache, sequences));
+    CO_RETURN_IF_ERROR(context.Check());
+    co_return co_await Pass(shard_->ListHoldings(context, cache, sequences));
   }
   Task<Status> Release(Context context, const std::string& cache,
                        std::span<const std::string> sequences) override {
@@ -273,6 +277,47 @@ TEST_P(MergeServiceTest, ACacheIsCreatedEverywhereOrNowhereAndStaysDeleted) {
   ASSERT_OK(executor_.Run(replica->catalog().DeleteCache(executor_.context(), "c")));
   EXPECT_THAT(Store({0, 5}, 1, Phase::kPrefill), Fails(StatusCode::kNotFound, "no cache"));
   EXPECT_TRUE(Must(executor_.Run(merge_->catalog().ListCaches(executor_.context()))).empty());
+}
+
+TEST_P(MergeServiceTest, CreatingACacheAgainMendsAHalfDeletedOne) {
+  StartSmall();
+  shards_[0].cut_off = true;
+  EXPECT_EQ(executor_.Run(merge_->catalog().DeleteCache(executor_.context(), "c")).code(),
+            StatusCode::kUnavailable);
+  shards_[0].cut_off = false;
+  ASSERT_OK(executor_.Run(
+      merge_->catalog().Create(executor_.context(), {"c", 2, 1, 64, 64, DType::kBFloat16, 1024})));
+  EXPECT_OK(Store({0, 5}, 1, Phase::kDecode));
+}
+
+TEST_P(MergeServiceTest, UndoingACreationSparesACacheThatHasBeenUsed) {
+  StartSmall();
+  ASSERT_OK(Store({0, 5}, 3, Phase::kPrefill));
+  for (FaultyShard& shard : shards_)
+    ASSERT_OK(executor_.Run(shard.UndoCreateCache(executor_.context(), "c")));
+  EXPECT_TRUE(Must(executor_.Run(shards_[1].ListCaches(executor_.context()))).empty());
+  ASSERT_OK(Store({5, 10}, 1, Phase::kDecode));
+  EXPECT_FLOAT_EQ(Must(Mean(10)), 2);
+}
+
+TEST_P(MergeServiceTest, ACacheMadeAnewThroughAReplicaIsUsedAsItNowIs) {
+  Start(1, {"c", 1, 2, 128, 128, DType::kFloat16, 64});
+  MergeService replica(set_, *merger_, *arena_, options_);
+  ASSERT_OK(executor_.Run(replica.catalog().DeleteCache(executor_.context(), "c")));
+  ASSERT_OK(executor_.Run(
+      replica.catalog().Create(executor_.context(), {"c", 2, 1, 64, 64, DType::kBFloat16, 64})));
+  EXPECT_OK(Store({0, 5}, 1, Phase::kPrefill));
+}
+
+TEST_P(MergeServiceTest, ACallersOwnDeadlineMarksNoShardAsDown) {
+  StartSmall();
+  const auto cache = Must(executor_.Run(merge_->catalog().Find(executor_.context(), "c")));
+  const std::string id = "s";
+  const Context late = executor_.context();
+  executor_.Advance(std::chrono::hours(1));
+  EXPECT_EQ(executor_.Run(merge_->catalog().Refresh(late, *cache, {&id, 1})).code(),
+            StatusCode::kDeadlineExceeded);
+  EXPECT_TRUE(set_.reachable(0) && set_.reachable(1));
 }
 
 RUN_ON(MergeServiceTest, Devices());

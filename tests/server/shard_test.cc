@@ -178,6 +178,9 @@ TEST_P(ShardTest, ACallerWithAnotherIdeaOfTheCacheIsRefused) {
   read.entries[0].keys.push_back({9, 12});
   EXPECT_THAT(Run(read).status(), Fails(StatusCode::kInvalidArgument, "keys has [9, 12)"));
   EXPECT_EQ(Must(Run(Read("a", 1))).covered[0], Spans());
+  const std::string twice[] = {"a", "a"};
+  EXPECT_THAT(executor_.Run(shard_->ListHoldings(executor_.context(), cache_, twice)).status(),
+              Fails(StatusCode::kInvalidArgument, "more than once"));
 }
 
 TEST_P(ShardTest, APoolThatDoesNotFitIsRefusedAndTheShardCarriesOn) {

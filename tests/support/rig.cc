@@ -58,8 +58,7 @@ Buffer Rig::Poisoned(size_t size) {
   return buffer;
 }
 
-StateTensors Rig::Merge(const std::vector<StateTensors>& states, DType out_dtype) {
-  TensorShape shape = states[0].o.shape();
+StateTensors Rig::Merge(const std::vector<StateTensors>& states, TensorShape shape, DType out_dtype) {
   MergeJob job{
       .states = {}, .dtype = shape.dtype, .rows = shape.rows(), .dim = static_cast<int32_t>(shape.dim)};
   std::vector<Buffer> inputs;

@@ -31,7 +31,10 @@ class Rig {
   // Filled with NaN, so that what a kernel leaves unwritten shows.
   Buffer Poisoned(size_t size);
 
-  StateTensors Merge(const std::vector<StateTensors>& states, DType out_dtype);
+  StateTensors Merge(const std::vector<StateTensors>& states, DType out_dtype) {
+    return Merge(states, states[0].o.shape(), out_dtype);
+  }
+  StateTensors Merge(const std::vector<StateTensors>& states, TensorShape shape, DType out_dtype);
 
  private:
   std::unique_ptr<Device> device_;
