@@ -10,8 +10,6 @@ namespace {
 // The widest load that a kernel makes.
 constexpr size_t kVectorBytes = 16;
 
-size_t Padded(size_t size) { return (size + Arena::kAlignment - 1) / Arena::kAlignment * Arena::kAlignment; }
-
 }  // namespace
 
 Buffer& Buffer::operator=(Buffer&& other) noexcept {
@@ -31,12 +29,18 @@ absl::Cord Buffer::ToCord() && {
 
 StatusOr<std::shared_ptr<Arena>> Arena::Create(size_t size) {
   ASSIGN_OR_RETURN(Mapping mapping, Mapping::Anonymous(size));
-  return std::make_shared<Arena>(std::move(mapping));
+  return Over(std::move(mapping));
 }
 
-Arena::Arena(Mapping mapping) : mapping_(std::move(mapping)) {
-  free_[0] = memory().size();
-  Adopt(memory());
+std::shared_ptr<Arena> Arena::Over(Mapping mapping) {
+  const auto owner = std::make_shared<const Mapping>(std::move(mapping));
+  return std::make_shared<Arena>(owner->bytes(), owner);
+}
+
+Arena::Arena(std::span<std::byte> memory, std::shared_ptr<const void> owner)
+    : memory_(memory), owner_(std::move(owner)) {
+  free_[0] = memory.size();
+  Adopt(memory);
 }
 
 StatusOr<Buffer> Arena::Allocate(size_t size) {

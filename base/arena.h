@@ -39,14 +39,18 @@ class Buffer {
   std::span<std::byte> bytes_;
 };
 
-// Deals out one mapping, lowest address first, so that a light load keeps reusing the same cache lines.
-// Lives until its last buffer is gone. Thread-safe.
+// Deals out one range of memory, lowest address first, so that a light load keeps reusing the same cache
+// lines. Lives until its last buffer is gone. Thread-safe.
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
   static constexpr size_t kAlignment = 256;
+  static size_t Padded(size_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
 
   static StatusOr<std::shared_ptr<Arena>> Create(size_t size);
-  explicit Arena(Mapping mapping);
+  static std::shared_ptr<Arena> Over(Mapping mapping);
+
+  // `owner` keeps `memory` alive. The arena itself never touches it.
+  Arena(std::span<std::byte> memory, std::shared_ptr<const void> owner);
 
   // RESOURCE_EXHAUSTED if there is no room now.
   StatusOr<Buffer> Allocate(size_t size);
@@ -65,14 +69,15 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // copy.
   StatusOr<absl::Cord> Stage(const absl::Cord& bytes);
 
-  std::span<std::byte> memory() const { return mapping_.bytes(); }
+  std::span<std::byte> memory() const { return memory_; }
   size_t used() const;
 
  private:
   friend Buffer;
   void Free(std::span<std::byte> bytes);
 
-  const Mapping mapping_;
+  const std::span<std::byte> memory_;
+  const std::shared_ptr<const void> owner_;
   mutable Mutex mutex_;
   absl::btree_map<size_t, size_t> free_;  // Offset to size. No two ranges touch.
   size_t used_ = 0;

@@ -39,7 +39,10 @@ StatusOr<std::unique_ptr<AttendCall>> AttendCall::Prepare(Connection& connection
   RETURN_IF_ERROR(call->AddEntries(batch, request));
   RETURN_IF_ERROR(Validate(request, cache));
   if (request.q) RETURN_IF_ERROR(call->destination_.Check(request.OutShape(cache)));
-  call->stages_ = Cut(std::move(request), cache, kPieceBytes, connection.lanes());
+  if (!request.q) call->destination_.lse = nullptr;
+  if (tensors.gpu) RETURN_IF_ERROR(call->UseGpu(*tensors.gpu));
+  // A GPU copies so fast that cutting a call finer only adds messages.
+  call->stages_ = Cut(std::move(request), cache, kPieceBytes, tensors.gpu ? 1 : connection.lanes());
   return call;
 }
 
@@ -72,22 +75,36 @@ Status AttendCall::AddEntries(std::span<const BatchItem> batch, AttendRequest& r
   return absl::OkStatus();
 }
 
+Status AttendCall::UseGpu(const GpuStream& stream) {
+  ASSIGN_OR_RETURN(gpu_, connection_.OpenGpu(stream.device));
+  ASSIGN_OR_RETURN(inputs_ready_, gpu_->MarkStream(stream.stream));
+  destination_.gpu = gpu_.get();
+  if (destination_.lse == nullptr) return absl::OkStatus();
+  host_lse_.resize(destination_.out.shape.rows());
+  gpu_lse_ = std::exchange(destination_.lse, host_lse_.data());
+  return absl::OkStatus();
+}
+
 Task<Status> AttendCall::Run(Lane& home) {
+  if (gpu_ != nullptr) CO_RETURN_IF_ERROR(co_await inputs_ready_->Reached(home.ContextUntil(deadline_)));
   outcome_ = SequenceState::Outcome::kUnknown;
   for (std::vector<Piece>& stage : stages_) {
     const auto send = [&](Lane& lane, size_t index) { return Send(lane, stage[index]); };
     CO_RETURN_IF_ERROR(co_await connection_.Spread(home, stage.size(), send));
   }
+  if (gpu_lse_ != nullptr) CO_RETURN_IF_ERROR(gpu_->Copy(ToCord(std::move(host_lse_)), gpu_lse_));
   outcome_ = SequenceState::Outcome::kStored;
   co_return absl::OkStatus();
 }
 
 Task<Status> AttendCall::Send(Lane& lane, Piece& piece) const {
   AttendRequest& request = piece.request;
-  const size_t reply_bytes = request.q ? StateBytes(request.OutShape(cache_)) : 0;
+  const wire::Transfer transfer{.reply_bytes = request.q ? StateBytes(request.OutShape(cache_)) : 0,
+                                .gpu = gpu_.get(),
+                                .may_stay_on_gpu = gpu_ != nullptr && CanStayOnGpu(request, cache_)};
   const auto call = [&] {
     return lane.peer().Call(lane.ContextUntil(deadline_), wire::Encode(request, destination_.lse != nullptr),
-                            reply_bytes);
+                            transfer);
   };
   StatusOr<wire::Frames> reply = co_await call();
   // A connection that broke while it was idle shows only when it is next used.

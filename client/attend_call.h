@@ -30,13 +30,20 @@ class AttendCall {
 
  private:
   Status AddEntries(std::span<const BatchItem> batch, AttendRequest& request);
+  Status UseGpu(const GpuStream& stream);
   Task<Status> Send(Lane& lane, Piece& piece) const;
 
   Connection& connection_;
   const CacheSpec cache_;
   const int32_t layer_;
-  const Destination destination_;
+  Destination destination_;
   const Time deadline_;
+
+  // For tensors on a GPU. The LSE is put together on the host, where its layout is easy to change.
+  std::shared_ptr<Gpu> gpu_;
+  std::unique_ptr<Gpu::Mark> inputs_ready_;
+  std::vector<float> host_lse_;
+  float* gpu_lse_ = nullptr;
 
   Stages stages_;
   std::vector<std::pair<std::shared_ptr<SequenceState>, int32_t>> writes_;  // With their token counts.

@@ -1,7 +1,7 @@
 // The C++ client. docs/client.md introduces it; docs/protocol.md says what each status means.
 //
 // Clients, caches and sequences are thread-safe, but a layer of a sequence takes one write at a time.
-// Tensors are contiguous [tokens, heads, dim] in host memory.
+// Tensors are contiguous [tokens, heads, dim].
 #pragma once
 
 #include <future>
@@ -47,13 +47,20 @@ struct CallOptions {
   std::optional<Duration> timeout;
 };
 
+// Where tensors on a GPU come from.
+struct GpuStream {
+  int device = 0;
+  void* stream = nullptr;  // A cudaStream_t. The call reads its inputs after the work queued on it so far.
+};
+
 // With K and V a call stores them first. Without Q it only stores.
 struct Tensors {
   std::optional<TensorView> q;
   std::optional<TensorView> k;
   std::optional<TensorView> v;
-  MutableTensorView out;  // [tokens, query heads, value_dim], of any floating-point type.
-  float* lse = nullptr;   // If wanted, one for each row of `out`.
+  MutableTensorView out;         // [tokens, query heads, value_dim], of any floating-point type.
+  float* lse = nullptr;          // If wanted, one for each row of `out`.
+  std::optional<GpuStream> gpu;  // If all of them are on a GPU, and not in host memory.
 };
 
 class Sequence;

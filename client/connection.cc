@@ -80,6 +80,13 @@ Time Connection::DeadlineFor(std::optional<Duration> timeout) const {
   return std::chrono::steady_clock::now() + std::min(timeout.value_or(timeout_), kMaxTimeout);
 }
 
+StatusOr<std::shared_ptr<Gpu>> Connection::OpenGpu(int device) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = gpus_.find(device); found != gpus_.end()) return found->second;
+  ASSIGN_OR_RETURN(std::shared_ptr<Gpu> gpu, Gpu::Open(device));
+  return gpus_[device] = std::move(gpu);
+}
+
 Status Connection::Run(Work work) {
   if (!Enter()) return Closed();
   Status status;

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "client/client.h"
+#include "client/gpu.h"
 #include "client/lane.h"
 
 namespace shardattn::client {
@@ -24,6 +26,8 @@ class Connection {
 
   Time DeadlineFor(std::optional<Duration> timeout) const;
   size_t lanes() const { return lane_count_; }
+
+  StatusOr<std::shared_ptr<Gpu>> OpenGpu(int device);
 
   // After Close() the work is dropped, and the status is CANCELLED.
   Status Run(Work work);
@@ -48,6 +52,7 @@ class Connection {
 
   std::mutex mutex_;
   std::condition_variable idle_;
+  std::map<int, std::shared_ptr<Gpu>> gpus_;
   int calls_ = 0;
   bool closed_ = false;
 };

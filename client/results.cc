@@ -35,8 +35,13 @@ Status Destination::Fill(std::span<const wire::Frame> reply, int64_t first_token
         (lse != nullptr && piece_lse.bytes.size() != piece_lse.shape.bytes())) {
       return malformed();
     }
-    CopyTo(o.bytes, static_cast<std::byte*>(out.data) + (first_token + filled) * out.shape.token_bytes());
-    if (lse != nullptr) ExportLse(piece_lse, {lse, lse_format, out.shape}, first_token + filled);
+    RETURN_IF_ERROR(wire::CopyWith(
+        gpu, o.bytes, static_cast<std::byte*>(out.data) + (first_token + filled) * out.shape.token_bytes()));
+    if (lse != nullptr) {
+      std::vector<float> values(o.shape.rows());
+      RETURN_IF_ERROR(wire::CopyWith(gpu, piece_lse.bytes, values.data()));
+      ExportLse(values, {lse, lse_format, out.shape}, first_token + filled);
+    }
     filled += o.shape.tokens;
   }
   return filled == tokens ? absl::OkStatus() : malformed();

@@ -3,6 +3,7 @@
 
 #include "model/lse.h"
 #include "proto/wire/frame.h"
+#include "proto/wire/gpu_access.h"
 
 namespace shardattn::client {
 
@@ -18,8 +19,9 @@ struct Destination {
   Status Fill(std::span<const wire::Frame> reply, int64_t first_token, int64_t tokens) const;
 
   MutableTensorView out;
-  float* lse;
+  float* lse;  // In host memory.
   LseFormat lse_format;
+  wire::GpuAccess* gpu = nullptr;  // If `out` is on a GPU.
 };
 
 }  // namespace shardattn::client

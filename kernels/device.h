@@ -36,6 +36,14 @@ class Pin {
   virtual ~Pin() = default;
 };
 
+// Zeroed GPU memory that another process can map. It must not outlive its device.
+struct SharedDeviceMemory {
+  virtual ~SharedDeviceMemory() = default;
+
+  std::span<std::byte> bytes;
+  std::string handle;  // For CUDA IPC.
+};
+
 // Rough speeds, used only to cut long work into slices.
 struct DeviceRates {
   double bytes_per_second;
@@ -58,6 +66,10 @@ class Device {
   virtual StatusOr<std::unique_ptr<Pool>> CreatePool(const PoolShape& shape) = 0;
 
   virtual StatusOr<std::unique_ptr<Pin>> PinHostMemory(std::span<std::byte> memory) = 0;
+
+  virtual StatusOr<std::unique_ptr<SharedDeviceMemory>> CreateSharedMemory(size_t /*size*/) {
+    return absl::FailedPreconditionError("the server has no GPU");
+  }
 
   // Queues merge_attn_states.
   virtual Status Merge(const MergeJob& job) = 0;

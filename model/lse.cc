@@ -32,14 +32,12 @@ Tensor ImportLse(const OutsideLse<const float>& from, int64_t first_token, int64
   return {{DType::kFloat32, tokens, from.o.heads, 1}, ToCord(std::move(values))};
 }
 
-void ExportLse(const Tensor& lse, const OutsideLse<float>& to, int64_t first_token) {
-  if (to.format == LseFormat()) return CopyTo(lse.bytes, to.values + first_token * to.o.heads);
-  std::vector<float> values(lse.shape.rows());
-  CopyTo(lse.bytes, values.data());
-  const float* next = values.data();
-  for (int64_t token = first_token; token < first_token + lse.shape.tokens; ++token) {
+void ExportLse(std::span<const float> lse, const OutsideLse<float>& to, int64_t first_token) {
+  const double factor = 1 / LogOfBase(to.format.base);
+  auto next = lse.begin();
+  for (int64_t token = first_token; next != lse.end(); ++token) {
     for (int64_t head = 0; head < to.o.heads; ++head)
-      At(to, token, head) = static_cast<float>(*next++ / LogOfBase(to.format.base));
+      At(to, token, head) = static_cast<float>(*next++ * factor);
   }
 }
 

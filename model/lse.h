@@ -30,6 +30,6 @@ struct OutsideLse {
 Tensor ImportLse(const OutsideLse<const float>& from, int64_t first_token, int64_t tokens);
 
 // Writes an inside LSE to its place among the tokens of `to`.
-void ExportLse(const Tensor& lse, const OutsideLse<float>& to, int64_t first_token);
+void ExportLse(std::span<const float> lse, const OutsideLse<float>& to, int64_t first_token);
 
 }  // namespace shardattn

@@ -10,6 +10,7 @@
 namespace shardattn {
 
 // Its bytes may lie in many chunks, which copies and slices share. They number shape.bytes().
+// Slicing reads none of them if a token has 16 or more, so it also suits a call's inputs on a GPU.
 struct Tensor {
   Tensor Slice(int64_t first_token, int64_t tokens) const {
     const size_t stride = shape.token_bytes();
@@ -47,6 +48,7 @@ struct AttentionState {
 struct Room {
   std::span<std::byte> bytes;
   std::shared_ptr<const void> owner;
+  bool on_gpu = false;  // Then so are the call's tensors, and only a kernel may touch any of them.
 };
 
 // The room that O and its LSE take, one after the other.

@@ -1,5 +1,7 @@
 #include "model/validate.h"
 
+#include <algorithm>
+
 #include "absl/container/flat_hash_set.h"
 
 namespace shardattn {
@@ -209,6 +211,15 @@ Status Validate(const ShardRequest& request) {
   if (queries > 0 && !request.q) return Invalid("the entries have queries, but the call has no q");
   if (written > 0 && !request.k) return Invalid("the entries have writes, but the call has no k");
   return TensorCheck(request.cache, /*float32_allowed=*/false).All(request, queries, written);
+}
+
+bool CanStayOnGpu(const AttendRequest& request, const CacheSpec& cache) {
+  const auto stored_type = [&](const std::optional<Tensor>& tensor) {
+    return !tensor || tensor->shape.dtype == cache.dtype;
+  };
+  return stored_type(request.q) && stored_type(request.k) && stored_type(request.v) &&
+         std::ranges::all_of(request.entries,
+                             [](const Entry& entry) { return entry.tokens == 0 || entry.length > 0; });
 }
 
 Status ValidateMerge(size_t states, const TensorShape& shape, DType out_dtype) {

@@ -13,6 +13,8 @@
 namespace shardattn {
 namespace {
 
+constexpr size_t kGpuRegionBytes = size_t{256} << 20;
+
 StatusOr<std::shared_ptr<rpc::Resources>> Acquire(const ServerOptions& options,
                                                   std::unique_ptr<Device> device) {
   ASSIGN_OR_RETURN(std::shared_ptr<Arena> arena, Arena::Create(options.buffer_bytes));
@@ -24,6 +26,7 @@ StatusOr<std::shared_ptr<rpc::Resources>> Acquire(const ServerOptions& options,
                          .open_calls = rpc::Budget(options.max_calls),
                          .request_bytes = rpc::Budget(options.buffer_bytes),
                          .region_bytes = rpc::Budget(options.shared_bytes),
+                         .gpu_region_bytes = rpc::Budget(kGpuRegionBytes),
                          .max_message_bytes = options.max_message_bytes,
                          .default_timeout = options.default_timeout});
 }
@@ -62,10 +65,12 @@ class RunningServer final : public Server {
     if (options_.merge && static_cast<size_t>(shards_.size()) > kMaxShards) {
       return Invalid("a merge service takes at most ", kMaxShards, " shards, and has ", shards_.size());
     }
+    const bool one_own_shard = local_shards_.size() == 1 && remote_shards_.empty();
     for (size_t i = 0; i < listeners_.size(); ++i) {
       std::vector<rpc::Service> services;
       if (options_.merge && i == 0)
-        services = {rpc::AttentionRpcs(merge_, options_.max_message_bytes), rpc::MergeRpcs(merge_)};
+        services = {rpc::AttentionRpcs(merge_, options_.max_message_bytes, one_own_shard),
+                    rpc::MergeRpcs(merge_)};
       if (!local_shards_.empty()) services.push_back(rpc::ShardRpcs(local_shards_[i]));
       ASSIGN_OR_RETURN(addresses_.emplace_back(),
                        listeners_[i].Start(options_.listen[i], std::move(services)));

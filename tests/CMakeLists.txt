@@ -39,3 +39,7 @@ shardattn_test(service-test LIBRARIES shardattn_load shardattn_server shardattn_
   client/client_test.cc client/load_test.cc proto/frame_test.cc service/faults_test.cc service/limits_test.cc
   service/merge_rpc_test.cc service/process_test.cc service/stock_stub_test.cc)
 add_dependencies(service-test shardattn-server shardattn-load)
+if(SHARDATTN_CUDA)
+  target_sources(service-test PRIVATE client/gpu_tensors_test.cc)
+  target_link_libraries(service-test PRIVATE CUDA::cudart_static)
+endif()

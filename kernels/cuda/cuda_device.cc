@@ -49,6 +49,10 @@ class HostPin final : public Pin {
   std::unique_ptr<std::byte, Destroyer<cudaHostUnregister>> memory_;
 };
 
+struct IpcMemory final : SharedDeviceMemory {
+  DeviceMemory memory;
+};
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(Gpu gpu) : gpu_(std::move(gpu)) {}
@@ -72,6 +76,21 @@ class CudaDevice final : public Device {
     RETURN_IF_ERROR(
         ToStatus(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped), "pin host memory"));
     return std::make_unique<HostPin>(memory.data());
+  }
+
+  StatusOr<std::unique_ptr<SharedDeviceMemory>> CreateSharedMemory(size_t size) override {
+    RETURN_IF_ERROR(gpu_.Select());
+    auto shared = std::make_unique<IpcMemory>();
+    ASSIGN_OR_RETURN(shared->memory, AllocateDeviceMemory(size));
+    shared->bytes = {shared->memory.get(), size};
+    // It may have held another caller's pages.
+    RETURN_IF_ERROR(
+        ToStatus(cudaMemsetAsync(shared->memory.get(), 0, size, stream()), "clear shared memory"));
+    RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream()), "clear shared memory"));
+    cudaIpcMemHandle_t handle;
+    RETURN_IF_ERROR(ToStatus(cudaIpcGetMemHandle(&handle, shared->memory.get()), "share memory"));
+    shared->handle.assign(handle.reserved, sizeof handle.reserved);
+    return shared;
   }
 
   Status Merge(const MergeJob& job) override {

@@ -1,13 +1,10 @@
 #include "proto/wire/call_stream.h"
 
-#include "kernels/types/portable.h"
 #include "proto/wire/region.h"
 #include "proto/wire/status.h"
 
 namespace shardattn::wire {
 namespace {
-
-size_t Aligned(size_t size) { return CeilDiv(size, Arena::kAlignment) * Arena::kAlignment; }
 
 // What the calls in flight hear when their stream ends. Unless the server refused it, they can be sent again.
 Status Ended(const Status& status) {
@@ -41,7 +38,7 @@ Task<> CallStream::Run() {
     if (const auto offer = metadata.find(kRegionMetadata);
         options_.shared_memory && offer != metadata.end()) {
       StatusOr<Mapping> mapping = OpenRegion({offer->second.data(), offer->second.size()});
-      if (mapping.ok()) region_ = std::make_shared<Arena>(*std::move(mapping));
+      if (mapping.ok()) region_ = Arena::Over(*std::move(mapping));
     }
   }
   while (!broken_ && fault.ok()) {
@@ -64,18 +61,39 @@ Task<> CallStream::Run() {
                                    : Error(StatusCode::kInternal, "a reply is malformed: ", fault.message());
   for (auto& [id, pending] : std::exchange(pending_, {})) Fail(pending, status);
   region_.reset();
+  gpu_region_.reset();
 }
 
-Task<StatusOr<Frames>> CallStream::Call(Context context, Frame request, size_t reply_bytes) {
-  const uint64_t id = ++last_id_;
+Task<StatusOr<Frames>> CallStream::Call(Context context, Frame request, Transfer transfer) {
+  if (transfer.may_stay_on_gpu && region_ != nullptr && !std::exchange(asked_for_gpu_region_, true)) {
+    co_await OpenGpuRegion(context, *transfer.gpu);
+    CO_RETURN_IF_ERROR(broken_ ? Ended(absl::OkStatus()) : context.Check());
+  }
+  co_return co_await Exchange(context, v1::CallHeader(), std::move(request), transfer);
+}
+
+// If this fails, as it does with most groups, tensors go through the host.
+Task<> CallStream::OpenGpuRegion(Context context, GpuAccess& gpu) {
   v1::CallHeader header;
+  header.set_open_gpu_region(true);
+  const Transfer transfer{.reply_bytes = Arena::kAlignment};
+  const StatusOr<Frames> reply = co_await Exchange(context, std::move(header), Frame(), transfer);
+  if (reply.ok())
+    gpu_region_ = gpu.OpenRegion(std::string(reply->front().Bytes(kFirstTensorField))).value_or(nullptr);
+}
+
+Task<StatusOr<Frames>> CallStream::Exchange(Context context, v1::CallHeader header, Frame request,
+                                            Transfer transfer) {
+  const uint64_t id = ++last_id_;
   header.set_id(id);
   header.set_timeout_us(
       std::max<int64_t>(1, (context.deadline - loop_.Now()) / std::chrono::microseconds(1)));
   Completion<StatusOr<Frames>> reply;
-  pending_[id] = {.caller = &reply, .replies = {}, .shared = Share(request, reply_bytes, header)};
+  Pending pending{.caller = &reply};
+  CO_RETURN_IF_ERROR(Share(request, transfer, header, pending));
+  if (options_.copies != nullptr) CO_RETURN_IF_ERROR(CopyTensors(request, transfer.gpu));
+  pending_[id] = std::move(pending);
   ++waiting_callers_;
-  if (options_.copies != nullptr) CopyTensors(request);
   request.header = header.SerializeAsString();
   senders_.Start(Send(id, ToByteBuffer(std::exchange(request, {}))));
 
@@ -94,34 +112,40 @@ void CallStream::Retire() {
   if (waiting_callers_ == 0) context_.TryCancel();
 }
 
-std::shared_ptr<Buffer> CallStream::Share(Frame& request, size_t reply_bytes, v1::CallHeader& header) {
-  if (region_ == nullptr) return nullptr;
-  size_t size = reply_bytes;
-  for (const Frame::Tensor& tensor : request.tensors) size += Aligned(tensor.bytes.size());
-  StatusOr<Buffer> buffer = region_->Allocate(size);
-  if (!buffer.ok() || size == 0) return nullptr;
+Status CallStream::Share(Frame& request, const Transfer& transfer, v1::CallHeader& header, Pending& pending) {
+  const bool on_gpu = transfer.may_stay_on_gpu && gpu_region_ != nullptr;
+  Arena* region = (on_gpu ? gpu_region_ : region_).get();
+  size_t size = transfer.reply_bytes;
+  for (const Frame::Tensor& tensor : request.tensors) size += Arena::Padded(tensor.bytes.size());
+  if (region == nullptr || size == 0) return absl::OkStatus();
+  StatusOr<Buffer> buffer = region->Allocate(size);
+  if (!buffer.ok()) return absl::OkStatus();
 
-  std::byte* next = buffer->data();
+  pending.shared = std::make_shared<Buffer>(*std::move(buffer));
+  size_t next = pending.shared_offset = pending.shared->data() - region->memory().data();
   const auto place = [&](v1::Extent& extent, size_t bytes) {
-    extent.set_offset(next - region_->memory().data());
+    extent.set_offset(next);
     extent.set_size(bytes);
-    return std::exchange(next, next + Aligned(bytes));
+    return region->memory().data() + std::exchange(next, next + Arena::Padded(bytes));
   };
-  for (const Frame::Tensor& tensor : request.tensors) {
+  for (const Frame::Tensor& tensor : std::exchange(request.tensors, {})) {
     v1::Extent& extent = *header.add_inputs();
     extent.set_field(tensor.field);
-    CopyTo(tensor.bytes, place(extent, tensor.bytes.size()));
+    RETURN_IF_ERROR(CopyWith(transfer.gpu, tensor.bytes, place(extent, tensor.bytes.size())));
   }
-  place(*header.mutable_reply_room(), reply_bytes);
-  request.tensors.clear();
-  return std::make_shared<Buffer>(*std::move(buffer));
+  place(*header.mutable_reply_room(), transfer.reply_bytes);
+  header.set_on_gpu(on_gpu);
+  return absl::OkStatus();
 }
 
-void CallStream::CopyTensors(Frame& request) const {
+Status CallStream::CopyTensors(Frame& request, GpuAccess* gpu) const {
   for (Frame::Tensor& tensor : request.tensors) {
-    StatusOr<Buffer> copy = options_.copies->Gather(tensor.bytes);
-    tensor.bytes = copy.ok() ? (*std::move(copy)).ToCord() : absl::Cord(std::string(tensor.bytes));
+    StatusOr<Buffer> buffer = options_.copies->Allocate(tensor.bytes.size());
+    std::vector<std::byte> spare(buffer.ok() ? 0 : tensor.bytes.size());
+    RETURN_IF_ERROR(CopyWith(gpu, tensor.bytes, buffer.ok() ? buffer->data() : spare.data()));
+    tensor.bytes = buffer.ok() ? (*std::move(buffer)).ToCord() : ToCord(std::move(spare));
   }
+  return absl::OkStatus();
 }
 
 Task<> CallStream::Send(uint64_t id, grpc::ByteBuffer message) {
@@ -145,7 +169,7 @@ Status CallStream::Receive(grpc::ByteBuffer& message) {
   Pending& pending = found->second;
   for (const v1::Extent& extent : header.outputs()) {
     if (pending.shared == nullptr) return Invalid("it refers to shared memory, which the call had none of");
-    const uint64_t offset = extent.offset() - (pending.shared->data() - region_->memory().data());
+    const uint64_t offset = extent.offset() - pending.shared_offset;
     if (offset > pending.shared->size() || extent.size() > pending.shared->size() - offset) {
       return Invalid("it refers to shared memory outside the call's own");
     }

@@ -20,7 +20,7 @@ class CallStream {
   Task<> Run();
 
   // Only while usable().
-  Task<StatusOr<Frames>> Call(Context context, Frame request, size_t reply_bytes);
+  Task<StatusOr<Frames>> Call(Context context, Frame request, Transfer transfer);
 
   bool usable() const { return !retired_; }
 
@@ -34,12 +34,16 @@ class CallStream {
     Completion<StatusOr<Frames>>* caller = nullptr;
     Frames replies;
     std::shared_ptr<Buffer> shared;
+    size_t shared_offset = 0;  // In its region.
     bool sent = false;
   };
 
-  // Moves the tensors to shared memory if there is room, and returns where they went.
-  std::shared_ptr<Buffer> Share(Frame& request, size_t reply_bytes, v1::CallHeader& header);
-  void CopyTensors(Frame& request) const;
+  Task<StatusOr<Frames>> Exchange(Context context, v1::CallHeader header, Frame request, Transfer transfer);
+  Task<> OpenGpuRegion(Context context, GpuAccess& gpu);
+
+  // Moves the tensors to shared memory if there is room, noting where in `header` and `pending`.
+  Status Share(Frame& request, const Transfer& transfer, v1::CallHeader& header, Pending& pending);
+  Status CopyTensors(Frame& request, GpuAccess* gpu) const;
   Task<> Send(uint64_t id, grpc::ByteBuffer message);
   Status Receive(grpc::ByteBuffer& message);
   void Abandon(uint64_t id, const Status& status);
@@ -53,6 +57,8 @@ class CallStream {
   WriteTurns turns_;
   TaskGroup senders_;
   std::shared_ptr<Arena> region_;
+  std::shared_ptr<Arena> gpu_region_;
+  bool asked_for_gpu_region_ = false;
 
   absl::node_hash_map<uint64_t, Pending> pending_;
   uint64_t last_id_ = 0;

@@ -273,7 +273,9 @@ Frame Encode(const Result& result, std::optional<LseFormat> lse_format) {
     frame.tensors.push_back({kLseField, lse.bytes});
   } else if (lse_format) {
     std::vector<float> values(o.shape.rows());
-    ExportLse(lse, {values.data(), *lse_format, o.shape}, 0);
+    std::vector<float> inside(values.size());
+    CopyTo(lse.bytes, inside.data());
+    ExportLse(inside, {values.data(), *lse_format, o.shape}, 0);
     frame.tensors.push_back({kLseField, ToCord(std::move(values))});
   }
   return frame;

@@ -62,14 +62,14 @@ Task<StatusOr<Frame>> Peer::TryUnary(Context context, const std::string& method,
   co_return FromByteBuffer(reply);
 }
 
-Task<StatusOr<Frames>> Peer::Call(Context context, Frame request, size_t reply_bytes) {
+Task<StatusOr<Frames>> Peer::Call(Context context, Frame request, Transfer transfer) {
   CO_RETURN_IF_ERROR(context.Check());
   if (stream_ == nullptr || !stream_->usable()) {
     stream_ = std::make_shared<CallStream>(loop_, Connect(), options_);
     streams_.Start(RunStream(stream_));
   }
   const std::shared_ptr<CallStream> stream = stream_;
-  co_return co_await stream->Call(context, std::move(request), reply_bytes);
+  co_return co_await stream->Call(context, std::move(request), transfer);
 }
 
 Task<> Peer::Close() {

@@ -7,6 +7,7 @@
 #include "base/context.h"
 #include "proto/wire/event_loop.h"
 #include "proto/wire/frame.h"
+#include "proto/wire/gpu_access.h"
 
 namespace grpc {
 class Channel;
@@ -18,6 +19,13 @@ class CallStream;
 
 // The pieces of one reply.
 using Frames = absl::InlinedVector<Frame, 1>;
+
+// How a call's tensors travel.
+struct Transfer {
+  size_t reply_bytes = 0;    // How much the reply's tensors take.
+  GpuAccess* gpu = nullptr;  // If the request's are on a GPU. The reply's may then be on one too.
+  bool may_stay_on_gpu = false;
+};
 
 // One event loop's connection to one server, made when it is needed and again after it breaks.
 // Use it only on that loop.
@@ -45,8 +53,8 @@ class Peer {
     co_return Parse<Response>(reply.fields);
   }
 
-  // A call on the long-lived stream. `reply_bytes` is how much its reply's tensors take.
-  Task<StatusOr<Frames>> Call(Context context, Frame request, size_t reply_bytes);
+  // A call on the long-lived stream.
+  Task<StatusOr<Frames>> Call(Context context, Frame request, Transfer transfer);
 
   // Await it, with no call in flight, before destroying the peer.
   Task<> Close();

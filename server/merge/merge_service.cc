@@ -43,7 +43,13 @@ Task<Status> MergeService::Attend(Context context, AttendRequest request, Sink s
     cache = (co_await catalog_.Reload(context, request.cache)).value_or(cache);
     CO_RETURN_IF_ERROR(Validate(request, cache->spec));
   }
+  const bool on_gpu = request.room.on_gpu;
+  const bool suits_gpu = on_gpu && CanStayOnGpu(request, cache->spec);
   Stages stages = Cut(std::move(request), cache->spec, options_.piece_bytes);
+  if (on_gpu && (!suits_gpu || stages[0].size() + stages[1].size() > 1)) {
+    co_return Invalid(
+        "a call with header.on_gpu has inputs of the cache's type, no empty sequence, and is one piece");
+  }
   for (std::vector<Piece>& stage : stages) {
     for (Piece& piece : stage) {
       const bool has_result = piece.request.q.has_value();

@@ -17,6 +17,9 @@ Task<Status> AttendInPieces(MergeService& merge, Context context, wire::Frame fr
     replier.Expect(
         std::min(StateBytes({DType::kFloat32, q->shape.rows(), 1, kMaxHeadDim}), kMaxExpectedBytes));
   call.request.room = replier.room();
+  if (call.request.room.on_gpu && call.lse_format.value_or(LseFormat()) != LseFormat()) {
+    co_return Invalid("with header.on_gpu, lse_format must be base e and [tokens, heads]");
+  }
   const auto send = [&](int64_t first_token, AttentionState state, bool last) {
     return replier.Send(wire::Encode({first_token, std::move(state)}, call.lse_format), !last);
   };
@@ -61,7 +64,7 @@ Task<Status> Merge(Merger& merger, Context context, wire::Frame frame, Replier& 
 
 }  // namespace
 
-Service AttentionRpcs(MergeService& merge, size_t max_message_bytes) {
+Service AttentionRpcs(MergeService& merge, size_t max_message_bytes, bool one_own_shard) {
   Catalog& catalog = merge.catalog();
   return {wire::kAttentionService,
           {Unary<v1::Cache>("CreateCache",
@@ -81,7 +84,8 @@ Service AttentionRpcs(MergeService& merge, size_t max_message_bytes) {
            ReleaseMethod(catalog),
            {"Attend", std::bind_front(AttendWhole, std::ref(merge), /*attends=*/true, max_message_bytes)},
            {"Append", std::bind_front(AttendWhole, std::ref(merge), /*attends=*/false, max_message_bytes)},
-           {"AttendStream", std::bind_front(AttendInPieces, std::ref(merge)), Method::Kind::kCallStream}}};
+           {"AttendStream", std::bind_front(AttendInPieces, std::ref(merge)), Method::Kind::kCallStream,
+            /*takes_gpu_tensors=*/one_own_shard}}};
 }
 
 Service MergeRpcs(MergeService& merge) {

@@ -43,6 +43,7 @@ struct Method {
   std::string name;
   Handler handler;
   Kind kind = Kind::kOneRequest;
+  bool takes_gpu_tensors = false;
 };
 
 struct Service {

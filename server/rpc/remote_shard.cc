@@ -51,9 +51,9 @@ Task<Status> RemoteShard::Free(Context context, const char* method, const std::s
 }
 
 Task<StatusOr<ShardReply>> RemoteShard::Attend(Context context, const ShardRequest& request) {
-  const size_t reply_bytes = request.q ? StateBytes(request.OutShape(request.cache)) : 0;
+  const wire::Transfer transfer{.reply_bytes = request.q ? StateBytes(request.OutShape(request.cache)) : 0};
   CO_ASSIGN_OR_RETURN(const wire::Frames frames,
-                      co_await peers_.at(context.executor).Call(context, wire::Encode(request), reply_bytes));
+                      co_await peers_.at(context.executor).Call(context, wire::Encode(request), transfer));
   StatusOr<ShardReply> reply = wire::DecodeShardReply(frames[0]);
   if (!reply.ok())
     co_return Error(StatusCode::kInternal, "its reply is malformed: ", reply.status().message());

@@ -40,6 +40,7 @@ struct Resources {
   Budget open_calls;     // A stream counts as one.
   Budget request_bytes;  // Of the calls being served.
   Budget region_bytes;
+  Budget gpu_region_bytes;
 
   size_t max_message_bytes;
   Duration default_timeout;

@@ -12,8 +12,9 @@ class Shard;
 
 namespace shardattn::rpc {
 
-// A unary reply may be no larger than `max_message_bytes`.
-Service AttentionRpcs(MergeService& merge, size_t max_message_bytes);
+// A unary reply may be no larger than `max_message_bytes`. Tensors can stay on the GPU only if the group is
+// `one_own_shard`: any other has to move them through the host.
+Service AttentionRpcs(MergeService& merge, size_t max_message_bytes, bool one_own_shard);
 Service MergeRpcs(MergeService& merge);
 Service ShardRpcs(Shard& shard);
 

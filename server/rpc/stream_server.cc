@@ -138,7 +138,9 @@ class StreamServer {
     const size_t bytes = WireBytes(frame);
     request.Expect(bytes);
     Status status = Resolve(header, frame, request);
-    if (status.ok()) {
+    if (status.ok() && header.open_gpu_region()) {
+      status = co_await OpenGpuRegion(request);
+    } else if (status.ok()) {
       std::optional<Duration> timeout;
       if (header.timeout_us() > 0)
         timeout = std::chrono::microseconds(std::min(header.timeout_us(), INT64_MAX / 1000));
@@ -146,6 +148,22 @@ class StreamServer {
                                      std::move(frame), bytes, request);
     }
     if (!request.answered()) (co_await request.Fail(status)).IgnoreError();
+  }
+
+  // The handle goes through the host's region, so that only a process of this user can read it.
+  Task<Status> OpenGpuRegion(Request& request) {
+    constexpr size_t kHandleBytes = 64;
+    if (!method_.takes_gpu_tensors)
+      co_return absl::FailedPreconditionError(
+          "only a server that is a whole group of one shard shares GPU memory");
+    if (request.shared_room.on_gpu || request.shared_room.bytes.size() < kHandleBytes) {
+      co_return Invalid("header.open_gpu_region needs a reply_room of ", kHandleBytes,
+                        " bytes in the host's region");
+    }
+    CO_ASSIGN_OR_RETURN(const std::string handle, region_->OpenOnGpu());
+    wire::Frame reply;
+    reply.tensors.push_back({wire::kFirstTensorField, absl::Cord(handle)});
+    co_return co_await request.Send(std::move(reply), /*more=*/false);
   }
 
   Status Resolve(const v1::CallHeader& header, wire::Frame& frame, Request& request) const {

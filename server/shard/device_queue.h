@@ -12,6 +12,8 @@ namespace shardattn {
 
 // Feeds one device for everything in the process. A job that finds room is launched at once, on its caller's
 // thread; jobs that had to wait go together in the next launch. Thread-safe.
+//
+// An executor that has had a job may go on to launch others' jobs, so it must run until the queue is empty.
 class DeviceQueue {
  public:
   // `arena` is within the device's reach. `on_failure` hears that the device has become unusable.

@@ -177,6 +177,8 @@ TEST(ClientInputTest, BadInputIsRefusedByNameAndChangesNothing) {
               refused("needs a position"));
   EXPECT_THAT(attend({{&sequence, 1, {}}, {&sequence, 0, {}}}, all),
               Fails(StatusCode::kFailedPrecondition, "being written"));
+  EXPECT_FALSE(
+      attend({{&sequence, 1, {}}}, {.k = one.view(), .v = one.view(), .gpu = GpuStream{.device = 99}}).ok());
   EXPECT_THAT(client.CreateCache({"odd", 1, 1, 60, 0, kBf16, 64}).status(), refused("head_dim is 60"));
   EXPECT_THAT(client.OpenCache("a\nb").status(), Fails(StatusCode::kNotFound, "no cache \"a\\nb\""));
 

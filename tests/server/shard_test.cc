@@ -105,18 +105,21 @@ TEST_P(ShardTest, APageThatChangesHandsWithinALaunchHoldsItsNewOwnersData) {
 TEST_P(ShardTest, CallsFromManyThreadsEachGetTheirOwnAnswer) {
   constexpr int kThreads = 6;
   Create(kThreads * 64);
+  std::atomic<int> running = kThreads;
   std::vector<std::jthread> threads(kThreads);
   for (int thread = 0; thread < kThreads; ++thread) {
-    threads[thread] = std::jthread([this, thread] {
+    threads[thread] = std::jthread([&, thread] {
       TestExecutor executor;
       const std::string sequence = std::to_string(thread);
       for (int step = 0; step < 100; ++step) {
         const auto value = static_cast<float>(thread + 10 * (step % 2));
         Must(executor.Run(shard_->Attend(executor.context(),
                                          Write(sequence, {{step / 2, step / 2 + 1}}, value, step % 2))));
-        ASSERT_FLOAT_EQ(Mean(executor.Run(shard_->Attend(executor.context(), Read(sequence, 64, step % 2)))),
+        EXPECT_FLOAT_EQ(Mean(executor.Run(shard_->Attend(executor.context(), Read(sequence, 64, step % 2)))),
                         value);
       }
+      --running;
+      executor.RunUntil([&] { return running == 0; });
     });
   }
 }

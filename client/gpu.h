@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+
+#include "base/context.h"
+#include "base/task.h"
+#include "proto/wire/gpu_access.h"
+
+namespace shardattn::client {
+
+// One GPU, through the driver that the caller's process already has, so the library needs no CUDA to build.
+// It works in the GPU's primary context, as the CUDA runtime and PyTorch do, on a stream of its own.
+class Gpu : public wire::GpuAccess {
+ public:
+  // A point in the caller's stream.
+  class Mark {
+   public:
+    virtual ~Mark() = default;
+
+    // Waits until the stream has got there.
+    virtual Task<Status> Reached(Context context) = 0;
+  };
+
+  static StatusOr<std::shared_ptr<Gpu>> Open(int device);
+
+  // `stream` is a cudaStream_t of this GPU.
+  virtual StatusOr<std::unique_ptr<Mark>> MarkStream(void* stream) = 0;
+};
+
+}  // namespace shardattn::client
