@@ -24,8 +24,17 @@ import torch
 
 QUERY_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 HEADER = struct.Struct("iiii")  # Sequences, queries of each, cached tokens of each, and padding.
-OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-WORKLOADS = {"1x8k": (1, 1, 8192), "16x32k": (16, 1, 32768), "64x4k": (64, 1, 4096), "chunk-2k-64k": (1, 2048, 65536)}
+OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+WORKLOADS = {
+    "1x8k": (1, 1, 8192),
+    "16x32k": (16, 1, 32768),
+    "64x4k": (64, 1, 4096),
+    "chunk-2k-64k": (1, 2048, 65536),
+}
 CLIENTS_ROW = "service/clients/64x4k"
 CLIENT_PROCESSES, CLIENTS_IN_EACH = 8, 8
 
@@ -60,13 +69,21 @@ def shard(shard_count: int) -> Handler:
     def capture(sequences: int, queries: int, tokens: int) -> tuple[torch.cuda.CUDAGraph, Any, Any, object]:
         rows = sequences * queries * QUERY_HEADS
         size = rows * HEAD_DIM * 2
-        kv = torch.randn(2, sequences, KV_HEADS, tokens // shard_count, HEAD_DIM, dtype=torch.bfloat16, device="cuda")
+        kv = torch.randn(
+            2, sequences, KV_HEADS, tokens // shard_count, HEAD_DIM, dtype=torch.bfloat16, device="cuda"
+        )
         request = torch.zeros(size, dtype=torch.uint8, pin_memory=True)
         reply = torch.zeros(size + rows * 4, dtype=torch.uint8, pin_memory=True)
 
         def step() -> None:
-            q = request.cuda(non_blocking=True).view(torch.bfloat16).view(sequences, queries, QUERY_HEADS, HEAD_DIM)
-            o, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(q.transpose(1, 2), kv[0], kv[1], None, True)
+            q = (
+                request.cuda(non_blocking=True)
+                .view(torch.bfloat16)
+                .view(sequences, queries, QUERY_HEADS, HEAD_DIM)
+            )
+            o, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+                q.transpose(1, 2), kv[0], kv[1], None, True
+            )
             reply[:size].copy_(o.transpose(1, 2).reshape(-1).view(torch.uint8), non_blocking=True)
             if shard_count > 1:
                 reply[size:].copy_(lse.transpose(1, 2).reshape(-1).view(torch.uint8), non_blocking=True)
@@ -99,7 +116,9 @@ def merger(*ports: int) -> Handler:
         for link in links:
             link.send(message)
         replies = [link.receive() for link in links]
-        a, b = (torch.frombuffer(r, dtype=torch.bfloat16, count=size // 2).view(-1, HEAD_DIM) for r in replies)
+        a, b = (
+            torch.frombuffer(r, dtype=torch.bfloat16, count=size // 2).view(-1, HEAD_DIM) for r in replies
+        )
         lse_a, lse_b = (torch.frombuffer(r, dtype=torch.float32, offset=size) for r in replies)
         weight = torch.sigmoid(lse_b - lse_a).to(torch.bfloat16)[:, None]
         return bytes(torch.lerp(a, b, weight).view(torch.uint8).numpy().data)
@@ -108,7 +127,7 @@ def merger(*ports: int) -> Handler:
 
 
 def serve(parent: Connection, role: Callable[..., Handler]) -> None:
-    """Takes the role's arguments from the parent and answers with its port. Each stream has a handler of its own."""
+    """Takes the role's arguments from the parent and answers with its port. Each stream gets a handler."""
     torch.set_num_threads(4)
     arguments = parent.recv()
     method = grpc.stream_stream_rpc_method_handler(lambda requests, _: map(role(*arguments), requests))
@@ -154,7 +173,9 @@ def ask(child: Connection, message: object) -> Any:
 
 
 def report(name: str, us: float, **more: float) -> None:
-    print(json.dumps({"workload": name, "peer": "Python baseline", "peer_us": round(us, 1), **more}), flush=True)
+    print(
+        json.dumps({"workload": name, "peer": "Python baseline", "peer_us": round(us, 1), **more}), flush=True
+    )
 
 
 def measure(layout: str, link: Link, wanted: list[str]) -> None:

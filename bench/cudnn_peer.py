@@ -47,7 +47,10 @@ def microseconds(workload: Workload) -> float:
     layers = math.ceil(ROTATION_BYTES / (tokens * workload.kv_heads * HEAD_DIM * 4))
     launches = layers * math.ceil(MIN_LAUNCHES / layers)
     inputs = [
-        (random(launches, count, workload.heads, workload.queries), random(layers, 2, count, workload.kv_heads, length))
+        (
+            random(launches, count, workload.heads, workload.queries),
+            random(layers, 2, count, workload.kv_heads, length),
+        )
         for count, length in workload.sequences
     ]
 
@@ -66,7 +69,9 @@ def microseconds(workload: Workload) -> float:
         graph.replay()
         end.record()
     torch.cuda.synchronize()
-    return float(statistics.median(1e3 * ends[i].elapsed_time(ends[i + 1]) / launches for i in range(REPLAYS)))
+    return float(
+        statistics.median(1e3 * ends[i].elapsed_time(ends[i + 1]) / launches for i in range(REPLAYS))
+    )
 
 
 def main() -> None:

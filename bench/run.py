@@ -12,7 +12,10 @@ Row = dict[str, Any]
 HERE = Path(__file__).parent
 
 # Each peer's script, the start of the names of its rows, and the modules that it needs.
-PEERS = [("cudnn_peer.py", "decode/", ["torch"]), ("baseline_service.py", "service/", ["torch", "grpc", "numpy"])]
+PEERS = [
+    ("cudnn_peer.py", "decode/", ["torch"]),
+    ("baseline_service.py", "service/", ["torch", "grpc", "numpy"]),
+]
 
 # Rows that are measured against one of our own kernel rows.
 KERNEL_ALONE = {
@@ -66,8 +69,12 @@ def show(rows: list[Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    parser.add_argument("filter", nargs="?", default="", help="run only the workloads whose names contain this, or one of A,B")
-    parser.add_argument("--json", type=argparse.FileType("a"), metavar="FILE", help="also write one object a line")
+    parser.add_argument(
+        "filter", nargs="?", default="", help="run only the workloads whose names contain this, or one of A,B"
+    )
+    parser.add_argument(
+        "--json", type=argparse.FileType("a"), metavar="FILE", help="also write one object a line"
+    )
     parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--gpu", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -4,6 +4,7 @@
 #include <functional>
 #include <thread>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "bench/report.h"
 #include "bench/workloads.h"
@@ -58,7 +59,8 @@ Client Connect(ServerProcess& server, bool shared_memory = true) {
 // decode.
 class Stored {
  public:
-  Stored(const Client& client, Source& source, const Workload& workload, int layers = 1, int spare_tokens = 0)
+  Stored(const Client& client, Source& source, const Workload& workload, int layers = 1, int spare_tokens = 0,
+         Phase second_half = Phase::kDecode)
       : client_(client), problems_(workload.Draw(source)) {
     CacheSpec spec{workload.name, layers, workload.kv_heads, kDim, kDim, kDType, spare_tokens};
     for (const reference::Problem& problem : problems_) spec.max_tokens += problem.k.shape.tokens;
@@ -71,7 +73,7 @@ class Stored {
         Must(sequence.Append(layer, SliceTokens(problem.k, 0, half), SliceTokens(problem.v, 0, half),
                              {.phase = Phase::kPrefill}));
         Must(sequence.Append(layer, SliceTokens(problem.k, half, half), SliceTokens(problem.v, half, half),
-                             {.phase = Phase::kDecode}));
+                             {.phase = second_half}));
       }
     }
   }
@@ -195,7 +197,7 @@ void TimeClients(const std::string& name, Source& source, ServerProcess& server,
   const double error = calls.back().Verify(name);
 
   std::atomic<int64_t> finished = 0;
-  std::vector<std::jthread> threads;
+  std::deque<std::jthread> threads;
   for (ReadCall& call : calls) {
     for (int i = 0; i < 3; ++i) call();
   }
@@ -260,6 +262,21 @@ void TimeAppend(const std::string& name, Source& source, const Client& client) {
            absl::StrFormat(", \"gb_per_s\": %.2f", 2e-3 * static_cast<double>(prompt.k.shape.bytes()) / us));
 }
 
+// Prints the CPU time that a server with open streams takes in a second without calls.
+void TimeIdling(const std::string& name, Source& /*source*/, ServerProcess& server) {
+  const auto cpu_us = [&] {
+    clockid_t clock = 0;
+    timespec time{};
+    if (clock_getcpuclockid(server.pid(), &clock) != 0 || clock_gettime(clock, &time) != 0)
+      throw std::runtime_error("the server has gone");
+    return 1e6 * static_cast<double>(time.tv_sec) + 1e-3 * static_cast<double>(time.tv_nsec);
+  };
+  std::this_thread::sleep_for(kRunTime);
+  const double before = cpu_us();
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  PrintRow(name, cpu_us() - before, 0);
+}
+
 void RunSingle(const Chosen& chosen, Source& source) {
   const auto server = Serve({});
   const Client plain = Connect(*server, /*shared_memory=*/false);
@@ -275,6 +292,7 @@ void RunSingle(const Chosen& chosen, Source& source) {
   row("service/clients/64x4k", TimeClients, *server, Workload{"clients", {{64, 4096}}});
   row("service/ranks/8x1m", TimeClients, *server, Workload{"ranks", {{8, 1 << 20}}, 1, 8, 1});
   row("service/beside-prefill/1x8k", TimeDecodeBesidePrefill, *server);
+  row("service/idle", TimeIdling, *server);
 }
 
 // Both shards are in one process, because two processes that take turns on one GPU pay for each switch.
@@ -289,10 +307,27 @@ void RunSplit(const Chosen& chosen, Source& source) {
   TimeSteps(chosen, source, "split", Connect(*plain), Connect(*shared));
 }
 
+// The shards share one process and one device, so this shows the merge service's cost and no gain.
+void RunFanOut(const Chosen& chosen, Source& source, int shard_count) {
+  constexpr int kTokens = 8192;
+  const std::string name = absl::StrCat("service/shards-", shard_count, "/1x8k");
+  if (!chosen(name)) return;
+  const auto shards = Serve({"--roles=prefill", "--loops=1",
+                             "--listen=" + absl::StrJoin(std::vector(shard_count, "127.0.0.1:0"), ",")});
+  const auto merge = Serve({"--roles=merge", "--shared_mib=0", "--prefill_shards=" + Must(shards->Address()),
+                            absl::StrCat("--span_tokens=", kTokens / shard_count)});
+  const Client client = Connect(*merge);
+  const Stored stored(client, source, {"fan-out", {{1, kTokens}}}, 1, 0, Phase::kPrefill);
+  ReadCall call(client, stored, 0, 1);
+  const double error = call.Verify(name);
+  PrintTimes(name, Repeat([&] { call(); }), error);
+}
+
 void Run(const Chosen& chosen) {
   Source source;
   RunSingle(chosen, source);
   RunSplit(chosen, source);
+  for (const int shards : {8, 64}) RunFanOut(chosen, source, shards);
 }
 
 }  // namespace

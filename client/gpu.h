@@ -21,7 +21,7 @@ class Gpu : public wire::GpuAccess {
     virtual Task<Status> Reached(Context context) = 0;
   };
 
-  static StatusOr<std::shared_ptr<Gpu>> Open(int device);
+  static StatusOr<std::shared_ptr<Gpu>> Open(int index);
 
   // `stream` is a cudaStream_t of this GPU.
   virtual StatusOr<std::unique_ptr<Mark>> MarkStream(void* stream) = 0;

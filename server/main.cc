@@ -118,12 +118,13 @@ Status StartLogging() {
 }
 
 void TuneProcess() {
+  // NOLINTBEGIN(concurrency-mt-unsafe): no thread has started.
   // With gRPC's default, epoll1, any loop may read any connection and must then wake the one that it is for.
-  setenv("GRPC_POLL_STRATEGY", "poll",
-         /*replace=*/0);  // NOLINT(concurrency-mt-unsafe): no thread has started.
+  setenv("GRPC_POLL_STRATEGY", "poll", /*replace=*/0);
   // gRPC reads into malloc's memory. Handing that back after every message means faulting it in again.
-  mallopt(M_MMAP_THRESHOLD, 4 << 20);   // NOLINT(concurrency-mt-unsafe)
-  mallopt(M_TRIM_THRESHOLD, 16 << 20);  // NOLINT(concurrency-mt-unsafe)
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
+  // NOLINTEND(concurrency-mt-unsafe)
 }
 
 // Call it before any thread starts, so that they all inherit the mask.

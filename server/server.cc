@@ -43,7 +43,7 @@ class RunningServer final : public Server {
 
   ~RunningServer() override {
     const Time deadline = std::chrono::steady_clock::now() + options_.grace;
-    std::vector<std::jthread> drains;
+    std::deque<std::jthread> drains;
     for (rpc::Listener& listener : listeners_) {
       drains.emplace_back([&, deadline] {
         listener.Drain(deadline, [&](wire::EventLoop& loop) -> Task<> {

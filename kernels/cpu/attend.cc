@@ -207,7 +207,7 @@ void WriteTile(std::byte* pool, const PoolShape& shape, const TileWrite& write) 
   for (int head = 0; head < shape.kv_heads; ++head) {
     auto* keys =
         reinterpret_cast<uint16_t*>(pool + shape.strides().Offset(write.layer, write.tile.page(), head));
-    uint16_t* values = keys + shape.strides().values / sizeof(uint16_t);
+    uint16_t* values = keys + kPageTokens * shape.head_dim;
     for (int slot = slots.begin; slot < slots.end; ++slot) {
       const size_t row = (slot - slots.begin) * shape.kv_heads + head;
       const uint16_t* k = reinterpret_cast<const uint16_t*>(write.k) + row * shape.head_dim;

@@ -14,7 +14,11 @@ WorkQueue::~WorkQueue() {
 
 void WorkQueue::Add(int64_t count, absl::AnyInvocable<void(int64_t)> body) {
   if (count == 0) return;
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  if (count == 1 && loops_.empty()) {
+    lock.unlock();
+    return body(0);
+  }
   loops_.push_back({std::move(body), count});
   if (loops_.size() == 1) changed_.notify_one();
 }

@@ -18,7 +18,7 @@ class WorkQueue {
   explicit WorkQueue(int threads);
   ~WorkQueue();
 
-  // Queues body(0) … body(count - 1).
+  // Queues body(0) … body(count - 1). A single step with nothing before it runs at once, on this thread.
   void Add(int64_t count, absl::AnyInvocable<void(int64_t)> body);
 
   int threads() const { return static_cast<int>(threads_.size()); }

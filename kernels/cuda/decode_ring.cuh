@@ -133,7 +133,8 @@ class Ring {
       }
     }
     CommitCopies();
-    if (stage_ == kEnded || ++stage_ < 2 * cursor_.item().tiles) return;
+    if (stage_ == kEnded) return;
+    if (++stage_ < 2 * cursor_.item().tiles) return;
     stage_ = kEnded;
     if (cursor_.item().next == WorkItem::kNone) return AllowNextKernel();
     cursor_.NextItem();

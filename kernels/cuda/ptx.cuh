@@ -87,7 +87,7 @@ __device__ __forceinline__ void MultiplyAdd(float (&sum)[2][2], const Matrices& 
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(sum[0][0]), "+f"(sum[0][1]), "+f"(sum[1][0]), "+f"(sum[1][1])   \
       : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (kDType == DType::kBFloat16) {
+  if constexpr (kDType == DType::kBFloat16) {  // NOLINT(bugprone-branch-clone)
     SHARDATTN_MMA("bf16");
   } else {
     SHARDATTN_MMA("f16");
@@ -99,7 +99,7 @@ __device__ __forceinline__ void MultiplyAdd(float (&sum)[2][2], const Matrices& 
 template <DType kDType>
 __device__ __forceinline__ uint32_t PackPair(float low, float high) {
   uint32_t pair;
-  if constexpr (kDType == DType::kBFloat16) {
+  if constexpr (kDType == DType::kBFloat16) {  // NOLINT(bugprone-branch-clone)
     asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -108,7 +108,7 @@ Task<> ServeOneRequest(ServerCall& call, const Method& method) {
     if (call.context.deadline() != std::chrono::system_clock::time_point::max())
       timeout = call.context.deadline() - std::chrono::system_clock::now();
     const size_t bytes = WireBytes(**request);
-    status = co_await call.Handle(method, call.ContextFor(timeout, call.cancelled), **std::move(request),
+    status = co_await call.Handle(method, call.ContextFor(timeout, call.cancelled), std::move(**request),
                                   bytes, replier);
   }
   co_await call.Finish(status, std::move(replier.last));

@@ -111,7 +111,7 @@ class StreamServer {
       if (!reading_) break;
       std::optional<StatusOr<wire::Frame>> frame = co_await call_.Read();
       if (!frame || !reading_) break;
-      outcome_ = frame->ok() ? Start(**std::move(frame)) : frame->status();
+      outcome_ = frame->ok() ? Start(std::move(**frame)) : frame->status();
       if (!outcome_.ok()) break;
     }
     reading_ = false;

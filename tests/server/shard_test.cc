@@ -156,6 +156,18 @@ TEST_P(ShardTest, ALongPrefillRunsInSlicesAndDecodeGoesAhead) {
   EXPECT_TRUE(meter.acceptable()) << meter.error();
 }
 
+TEST_P(ShardTest, CallsBeyondTheBuffersAreRefusedAtOnce) {
+  Create(64);
+  Must(Run(Write("a", {{0, 1}}, 2)));
+  ShardRequest large = Read("a", 1);  // With its result, it takes over a third of the buffers.
+  large.q = Filled(65536, 0);
+  large.entries[0].queries = {1, 65537};
+  const auto replies = RunTogether({large, large, large, Read("a", 1)});
+  EXPECT_FLOAT_EQ(Mean(replies[1]), 2);
+  EXPECT_THAT(replies[2].status(), Fails(StatusCode::kResourceExhausted, "buffer bytes are in use"));
+  EXPECT_FLOAT_EQ(Mean(replies[3]), 2);
+}
+
 TEST_P(ShardTest, ACallThatIsLateOrCancelledStoresNothing) {
   Create(64);
   const ShardRequest write = Write("a", {{0, 64}}, 1);
