@@ -55,8 +55,7 @@ Client Connect(ServerProcess& server, bool shared_memory = true) {
   return Must(Client::Connect(Must(server.Address()), {.shared_memory = shared_memory}));
 }
 
-// A workload's sequences, stored in a cache of their own: the first half of each as prefill, the rest as
-// decode.
+// A workload's sequences, stored in a cache of their own. The first half of each is prefill.
 class Stored {
  public:
   Stored(const Client& client, Source& source, const Workload& workload, int layers = 1, int spare_tokens = 0,
@@ -312,8 +311,9 @@ void RunFanOut(const Chosen& chosen, Source& source, int shard_count) {
   constexpr int kTokens = 8192;
   const std::string name = absl::StrCat("service/shards-", shard_count, "/1x8k");
   if (!chosen(name)) return;
-  const auto shards = Serve({"--roles=prefill", "--loops=1",
-                             "--listen=" + absl::StrJoin(std::vector(shard_count, "127.0.0.1:0"), ",")});
+  const auto shards =
+      Serve({"--roles=prefill", "--loops=1",
+             "--listen=" + absl::StrJoin(std::vector<std::string>(shard_count, "127.0.0.1:0"), ",")});
   const auto merge = Serve({"--roles=merge", "--shared_mib=0", "--prefill_shards=" + Must(shards->Address()),
                             absl::StrCat("--span_tokens=", kTokens / shard_count)});
   const Client client = Connect(*merge);

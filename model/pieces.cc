@@ -9,7 +9,7 @@ namespace {
 constexpr size_t kMaxPieceEntries = 1024;
 
 // Below this a piece costs more in messages than it saves in copying.
-constexpr size_t kMinPieceBytes = 96 << 10;
+constexpr size_t kMinPieceBytes = 160 << 10;
 
 int64_t Tokens(const AttendRequest& request) { return (request.q ? request.q : request.k)->shape.tokens; }
 
