@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -24,9 +25,11 @@ inline double Verified(const std::string& workload, const reference::ErrorMeter&
   return meter.error();
 }
 
-// `more` holds further JSON members, each with a comma before it.
-inline void PrintRow(const std::string& workload, double us, double error, const std::string& more = "") {
-  absl::PrintF("{\"workload\": \"%s\", \"us\": %.2f, \"error\": %.3g%s}\n", workload, us, error, more);
+// A row that has no answers has no `error`. `more` holds further JSON members, each with a comma before it.
+inline void PrintRow(const std::string& workload, double us, std::optional<double> error,
+                     const std::string& more = "") {
+  absl::PrintF("{\"workload\": \"%s\", \"us\": %.2f, \"error\": %s%s}\n", workload, us,
+               error ? absl::StrFormat("%.3g", *error) : "null", more);
   std::fflush(stdout);
 }
 

@@ -59,7 +59,9 @@ def measure(programs: Path, pattern: str, on_gpu: bool) -> list[Row]:
 def show(rows: list[Row]) -> None:
     print(f"{'workload':34}{'us':>11}{'p99 us':>11}{'error':>10}{'peer us':>11}{'ratio':>7}  peer")
     for row in rows:
-        line = f"{row['workload']:34}{row['us']:11.1f}{row.get('p99_us', ''):>11}{row['error']:10.1e}"
+        line = f"{row['workload']:34}{row['us']:11.1f}{row.get('p99_us', ''):>11}"
+        if row["error"] is not None:
+            line += f"{row['error']:10.1e}"
         if "peer" in row:
             line += f"{row['peer_us']:11.1f}{row['peer_us'] / row['us']:7.2f}  {row['peer']}"
         if "gb_per_s" in row:

@@ -273,7 +273,7 @@ void TimeIdling(const std::string& name, Source& /*source*/, ServerProcess& serv
   std::this_thread::sleep_for(kRunTime);
   const double before = cpu_us();
   std::this_thread::sleep_for(std::chrono::seconds(1));
-  PrintRow(name, cpu_us() - before, 0);
+  PrintRow(name, cpu_us() - before, std::nullopt);
 }
 
 void RunSingle(const Chosen& chosen, Source& source) {

@@ -5,8 +5,8 @@
 namespace shardattn {
 namespace {
 
-// Writes come from host memory, which a GPU reads this much more slowly than its own.
-constexpr double kWriteSlowdown = 64;
+// A call's tensors are in host memory, which a GPU reaches this much more slowly than its own.
+constexpr double kHostSlowdown = 64;
 
 // A slice has a multiple of this many queries, so that it fills the kernel's blocks.
 constexpr int32_t kSliceQueries = 16;
@@ -62,7 +62,7 @@ void AttendJob::AddWrites(Launch& launch) {
       }
     }
   }
-  launch.Spend(kWriteSlowdown * static_cast<double>(k_.size() + v_.size()) / launch.rates().bytes_per_second);
+  launch.Spend(kHostSlowdown * static_cast<double>(k_.size() + v_.size()) / launch.rates().bytes_per_second);
 }
 
 void AttendJob::AddQueries(Launch& launch) {
@@ -99,7 +99,10 @@ Status AttendJob::AddSlice(Launch& launch, const ShardEntry& entry) {
   const int32_t tile_count = static_cast<int32_t>(tiles.size()) - first_tile;
   const double channels = (tile_count + 1.0) * kPageTokens * (cache.head_dim + cache.value_dim);
   const double read_seconds = 2 * channels * cache.kv_heads / launch.rates().bytes_per_second;
-  const double query_seconds = 2 * channels * launch.batch.query_heads / launch.rates().flops_per_second;
+  const double query_seconds =
+      2.0 * launch.batch.query_heads *
+      (channels / launch.rates().flops_per_second +
+       kHostSlowdown * (cache.head_dim + cache.value_dim) / launch.rates().bytes_per_second);
   const double affordable =
       std::max(1.0, std::floor(launch.seconds_left() / query_seconds / kSliceQueries)) * kSliceQueries;
   const auto queries = static_cast<int32_t>(std::min<double>(entry.queries.size() - query_, affordable));

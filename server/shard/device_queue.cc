@@ -6,12 +6,16 @@ namespace {
 // One launch runs while the next is ready, so the device never waits for the host.
 constexpr int kMaxInFlight = 2;
 
-// A decode call waits for at most kMaxInFlight prefill slices. They are short for a while after each decode
-// call; otherwise they are long, which makes prefill faster.
+// For a while after each decode call, prefill runs in short slices, one at a time, so that the next waits for
+// at most one. Otherwise slices are long, which makes prefill faster.
 constexpr double kShortSliceSeconds = 200e-6;
 constexpr double kLongSliceSeconds = 2e-3;
 constexpr Duration kDecodeExpectedFor = std::chrono::seconds(1);
-constexpr double kDecodeLaunchSeconds = 4e-3;
+
+// A decode launch takes no further calls once it has the first amount of work: its overhead is small by then,
+// and calls that go alone find their plans ready. One call is sliced only beyond the second.
+constexpr double kDecodeBatchSeconds = 150e-6;
+constexpr double kDecodeSliceSeconds = 4e-3;
 
 // Prefill gets a turn after this many decode launches, so that it cannot starve.
 constexpr int kMaxPassedOver = 4;
@@ -29,30 +33,39 @@ Task<> DeviceQueue::Run(AttendJob& job) {
 }
 
 void DeviceQueue::Pump(Executor& executor) {
-  while (in_flight_ < kMaxInFlight && !(decode_.empty() && prefill_.empty())) {
-    if (!prefill_.empty() && (decode_.empty() || ++prefill_passed_over_ > kMaxPassedOver)) {
+  while (in_flight_ < kMaxInFlight) {
+    const bool decoding = executor.Now() < decode_expected_until_;
+    const bool prefill_may_go = !prefill_.empty() && !(decoding && prefill_in_flight_ > 0);
+    if (prefill_may_go && (decode_.empty() || ++prefill_passed_over_ > kMaxPassedOver)) {
       prefill_passed_over_ = 0;
-      StartLaunch(executor, prefill_,
-                  executor.Now() < decode_expected_until_ ? kShortSliceSeconds : kLongSliceSeconds);
-    } else {
+      ++prefill_in_flight_;
+      const double seconds = decoding ? kShortSliceSeconds : kLongSliceSeconds;
+      StartLaunch(executor, prefill_, seconds, seconds);
+    } else if (!decode_.empty()) {
       decode_expected_until_ = executor.Now() + kDecodeExpectedFor;
-      StartLaunch(executor, decode_, kDecodeLaunchSeconds);
+      StartLaunch(executor, decode_, kDecodeBatchSeconds, kDecodeSliceSeconds);
+    } else {
+      return;
     }
   }
 }
 
-void DeviceQueue::StartLaunch(Executor& executor, std::deque<Waiter*>& queue, double seconds) {
+void DeviceQueue::StartLaunch(Executor& executor, std::deque<Waiter*>& queue, double batch_seconds,
+                              double slice_seconds) {
   const AttendJob& first = queue.front()->job;
-  launch_.Reset(first.pool(), device_.rates(), seconds);
+  launch_.Reset(first.pool(), device_.rates(), slice_seconds);
   Waiters waiters;
   for (Waiter* waiter : queue) {
     if (!waiter->job.CanShareLaunch(first)) continue;
     waiter->job.AddWrites(launch_);
     waiters.push_back(waiter);
-    if (waiters.size() == kMaxCallsPerLaunch || launch_.seconds_left() <= 0) break;
+    if (waiters.size() == kMaxCallsPerLaunch || launch_.seconds_spent() >= batch_seconds) break;
   }
   // All writes run before all queries, so the queries must look their pages up last too.
-  for (Waiter* waiter : waiters) waiter->job.AddQueries(launch_);
+  for (Waiter* waiter : waiters) {
+    if (launch_.batch.entries.empty() || launch_.seconds_spent() < batch_seconds)
+      waiter->job.AddQueries(launch_);
+  }
 
   const Status status = launch_.Submit();
   Report(status);
@@ -73,6 +86,7 @@ void DeviceQueue::FinishLaunch(Executor& executor, const Waiters& waiters, const
   {
     const std::scoped_lock lock(mutex_);
     --in_flight_;
+    if (!waiters[0]->job.urgent()) --prefill_in_flight_;
     for (Waiter* waiter : waiters) {
       waiter->job.Fail(status);
       if (--waiter->launches == 0 && waiter->job.done()) finished.push_back(waiter);

@@ -40,7 +40,8 @@ class DeviceQueue {
   using Waiters = absl::InlinedVector<Waiter*, 4>;
 
   void Pump(Executor& executor);
-  void StartLaunch(Executor& executor, std::deque<Waiter*>& queue, double seconds);
+  void StartLaunch(Executor& executor, std::deque<Waiter*>& queue, double batch_seconds,
+                   double slice_seconds);
   void FinishLaunch(Executor& executor, const Waiters& waiters, const Status& status);
   void Report(const Status& status) const;
 
@@ -52,6 +53,7 @@ class DeviceQueue {
   std::deque<Waiter*> decode_;
   std::deque<Waiter*> prefill_;
   int in_flight_ = 0;
+  int prefill_in_flight_ = 0;
   int prefill_passed_over_ = 0;
   Time decode_expected_until_;
   Launch launch_;

@@ -13,7 +13,8 @@ class Launch {
   void Reset(Pool& pool, const DeviceRates& rates, double seconds) {
     pool_ = &pool;
     rates_ = rates;
-    seconds_left_ = seconds;
+    seconds_ = seconds;
+    seconds_spent_ = 0;
     status_ = absl::OkStatus();
     writes.clear();
     batch.entries.clear();
@@ -21,10 +22,11 @@ class Launch {
     calls.clear();
   }
 
-  // The time that the launch may still take, by a rough estimate.
+  // Times are rough estimates.
   const DeviceRates& rates() const { return rates_; }
-  double seconds_left() const { return seconds_left_; }
-  void Spend(double seconds) { seconds_left_ -= seconds; }
+  double seconds_spent() const { return seconds_spent_; }
+  double seconds_left() const { return seconds_ - seconds_spent_; }
+  void Spend(double seconds) { seconds_spent_ += seconds; }
 
   // Starts the writes gathered so far, which orders them before any that follow.
   void FlushWrites() {
@@ -45,7 +47,8 @@ class Launch {
  private:
   Pool* pool_ = nullptr;
   DeviceRates rates_{};
-  double seconds_left_ = 0;
+  double seconds_ = 0;
+  double seconds_spent_ = 0;
   Status status_;
 };
 
