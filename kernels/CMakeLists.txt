@@ -8,7 +8,7 @@ set_source_files_properties(cpu/attend.cc cpu/merge.cc PROPERTIES COMPILE_OPTION
 
 if(SHARDATTN_CUDA)
   add_library(shardattn_cuda STATIC
-    cuda/append.cu cuda/decode_bfloat16.cu cuda/decode_float16.cu cuda/join.cu cuda/merge.cu
+    cuda/append.cu cuda/decode_bfloat16.cu cuda/decode_float16.cu cuda/join.cu cuda/merge.cu cuda/stage_queries.cu
     cuda/cuda_device.cc cuda/cuda_pool.cc cuda/plan_cache.cc)
   # CMake 3.25 does not know CUDA's C++20 flag.
   target_compile_options(shardattn_cuda PRIVATE

@@ -41,6 +41,7 @@ std::vector<WorkItem> ListBlocks(const Batch& batch, std::span<const BatchEntry>
                         .first_tile = entry.first_tile,
                         .tiles = static_cast<int32_t>(seen - tiles.begin()),
                         .scratch_row = WorkItem::kNone,
+                        .join_row = WorkItem::kNone,
                         .next = WorkItem::kNone,
                         .next_first_tile = 0});
     }
@@ -74,6 +75,7 @@ class Dealer {
   void Deal(WorkItem rest) {
     rest.scratch_row = Fits(rest) ? WorkItem::kNone : plan_.scratch_rows;
     if (rest.scratch_row == WorkItem::kNone) return Give(rest);
+    rest.join_row = rest.scratch_row;
     Join join{.block = rest.block, .scratch_row = rest.scratch_row, .parts = 0};
     while (rest.tiles > 0) {
       WorkItem part = rest;

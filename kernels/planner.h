@@ -53,6 +53,7 @@ struct WorkItem {
   int32_t first_tile;
   int32_t tiles;
   int32_t scratch_row;      // Where its partial states go, or kNone if the item finishes its rows.
+  int32_t join_row;         // Then the scratch_row of its Join.
   int32_t next;             // The same worker's next item, or kNone.
   int32_t next_first_tile;  // Lets the worker ask for that item and its tiles at the same time.
 };

@@ -38,6 +38,7 @@ StatusOr<Gpu> OpenGpu(int index, const DeviceOptions& options) {
   ASSIGN_OR_RETURN(gpu.scratch_memory, AllocateDeviceMemory(value_bytes + rows * sizeof(Mass)));
   gpu.scratch = {reinterpret_cast<float*>(gpu.scratch_memory.get()),
                  reinterpret_cast<Mass*>(gpu.scratch_memory.get() + value_bytes)};
+  ASSIGN_OR_RETURN(gpu.staged_queries, AllocateDeviceMemory(rows * kMaxHeadDim * sizeof(uint16_t)));
   return gpu;
 }
 

@@ -7,6 +7,17 @@
 namespace shardattn::cuda {
 namespace {
 
+// With fewer parts than this to a block, reading its queries again costs less than one more launch.
+constexpr int kMinPartsToStage = 64;
+
+bool ShouldStageQueries(const Pass& pass, std::span<const CallIo> calls) {
+  const auto most_split = std::ranges::max_element(pass.joins, {}, &Join::parts);
+  if (most_split == pass.joins.end() || most_split->parts < kMinPartsToStage) return false;
+  cudaPointerAttributes memory{};
+  return cudaPointerGetAttributes(&memory, calls[most_split->block.call].q) == cudaSuccess &&
+         memory.type == cudaMemoryTypeHost;
+}
+
 class CudaPool final : public Pool {
  public:
   CudaPool(const Gpu& gpu, const PoolShape& shape, DeviceMemory pages, PlanCache plans)
@@ -28,6 +39,7 @@ class CudaPool final : public Pool {
                         .shape = shape(),
                         .strides = shape().strides(),
                         .scratch = gpu_.scratch,
+                        .staged_queries = nullptr,
                         .heads = {batch.query_heads, shape().kv_heads},
                         .mask = batch.mask,
                         .calls = {}};
@@ -35,6 +47,9 @@ class CudaPool final : public Pool {
     for (const Pass& pass : plan->passes) {
       params.items = plan->At<WorkItem>(pass.items_offset);
       params.joins = plan->At<Join>(pass.joins_offset);
+      params.staged_queries = ShouldStageQueries(pass, calls) ? gpu_.staged_queries.get() : nullptr;
+      if (params.staged_queries != nullptr)
+        RETURN_IF_ERROR(ToStatus(LaunchStageQueries(gpu_.queue, params, pass.joins), "stage queries"));
       RETURN_IF_ERROR(ToStatus(Launch(gpu_.queue, pass.kernel.function, pass.workers, kDecodeThreads,
                                       pass.kernel.shared_bytes, params),
                                "start attention"));

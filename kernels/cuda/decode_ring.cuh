@@ -144,11 +144,12 @@ class Ring {
   __device__ __forceinline__ void CopyQueries(uint32_t to) const {
     const RowBlock& block = cursor_.item().block;
     const uint32_t dim = params_.shape.head_dim;
+    const bool staged = params_.staged_queries != nullptr && cursor_.item().join_row != WorkItem::kNone;
+    const std::byte* queries = staged ? params_.staged_queries : params_.calls[block.call].q;
 #pragma unroll 1
     for (int row = first_row(); row < Config::kBlockRows; row += kRowStride) {
-      const int64_t index = block.TensorRow(row, params_.heads);
-      CopyAsync(to + Config::ChunkOffset(row, chunk()),
-                params_.calls[block.call].q + index * dim * 2 + chunk() * 16,
+      const int64_t index = staged ? cursor_.item().join_row + row : block.TensorRow(row, params_.heads);
+      CopyAsync(to + Config::ChunkOffset(row, chunk()), queries + index * dim * 2 + chunk() * 16,
                 row < block.rows && chunk() * 8 < dim);
     }
   }

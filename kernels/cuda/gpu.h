@@ -24,6 +24,7 @@ struct Gpu {
 
   DeviceMemory scratch_memory;
   Scratch scratch{};
+  DeviceMemory staged_queries;
 };
 
 }  // namespace shardattn::cuda

@@ -48,6 +48,7 @@ struct AttendParams {
   PoolShape shape;
   PoolStrides strides;
   Scratch scratch;
+  std::byte* staged_queries;  // [scratch rows, head_dim], or null if split blocks read Q where it is.
   Heads heads;
   Mask mask;
   CallIo calls[kMaxCallsPerLaunch];
@@ -69,6 +70,7 @@ struct DecodeKernel {
 DecodeKernel BFloat16DecodeKernel(int dim, int variant);
 DecodeKernel Float16DecodeKernel(int dim, int variant);
 
+cudaError_t LaunchStageQueries(Queue queue, const AttendParams& params, std::span<const Join> joins);
 cudaError_t LaunchJoin(Queue queue, const AttendParams& params, std::span<const Join> joins);
 cudaError_t LaunchMerge(Queue queue, const MergeJob& job);
 cudaError_t LaunchAppend(Queue queue, std::byte* pool, const PoolShape& shape,

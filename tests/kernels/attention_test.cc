@@ -143,6 +143,18 @@ TEST_P(AttentionTest, ANanOrAnOverflowSpoilsItsRowAndNoOtherSequence) {
   }
 }
 
+TEST_P(AttentionTest, ABlockInManyPartsBesideWholeOnesGetsItsOwnQueries) {
+  const auto problem = [&](int queries, int keys) {
+    return reference::Problem{.q = Random({kBf16, queries, 3, 72}).view(),
+                              .position = keys,
+                              .k = Random({kBf16, keys, 1, 72}).view(),
+                              .v = Random({kBf16, keys, 1, 40}).view(),
+                              .scale = 0.125};
+  };
+  ExpectMatchesReference({problem(1, 10), problem(2, 6000), problem(1, 5000), problem(20, 5000)},
+                         /*workers=*/256);
+}
+
 TEST_P(AttentionTest, TheSameBatchGivesTheSameBits) {
   const reference::Problem problem{.q = Random({kBf16, 2, 8, 128}).view(),
                                    .position = 3000,
