@@ -111,7 +111,7 @@ class StreamServer {
       if (!reading_) break;
       std::optional<StatusOr<wire::Frame>> frame = co_await call_.Read();
       if (!frame || !reading_) break;
-      outcome_ = frame->ok() ? Start(std::move(**frame)) : frame->status();
+      outcome_ = Start(std::move(*frame));
       if (!outcome_.ok()) break;
     }
     reading_ = false;
@@ -119,7 +119,8 @@ class StreamServer {
   }
 
   // A failure here ends the stream, since no reply could say which call it is for.
-  Status Start(wire::Frame frame) {
+  Status Start(StatusOr<wire::Frame> parsed) {
+    ASSIGN_OR_RETURN(wire::Frame frame, std::move(parsed));
     if (frame.header.size() > kMaxHeaderBytes) return Invalid("header has over ", kMaxHeaderBytes, " bytes");
     ASSIGN_OR_RETURN(v1::CallHeader header, wire::Parse<v1::CallHeader>(frame.header));
     const auto same_id = unanswered_.find(header.id());

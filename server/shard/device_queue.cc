@@ -35,7 +35,7 @@ Task<> DeviceQueue::Run(AttendJob& job) {
 void DeviceQueue::Pump(Executor& executor) {
   while (in_flight_ < kMaxInFlight) {
     const bool decoding = executor.Now() < decode_expected_until_;
-    const bool prefill_may_go = !prefill_.empty() && !(decoding && prefill_in_flight_ > 0);
+    const bool prefill_may_go = !prefill_.empty() && (!decoding || prefill_in_flight_ == 0);
     if (prefill_may_go && (decode_.empty() || ++prefill_passed_over_ > kMaxPassedOver)) {
       prefill_passed_over_ = 0;
       ++prefill_in_flight_;
