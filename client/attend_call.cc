@@ -99,7 +99,7 @@ Task<Status> AttendCall::Run(Lane& home) {
 
 Task<Status> AttendCall::Send(Lane& lane, Piece& piece) const {
   AttendRequest& request = piece.request;
-  const wire::Transfer transfer{.reply_bytes = request.q ? StateBytes(request.OutShape(cache_)) : 0,
+  const wire::Transfer transfer{.reply_bytes = request.ResultBytes(cache_),
                                 .gpu = gpu_.get(),
                                 .may_stay_on_gpu = gpu_ != nullptr && CanStayOnGpu(request, cache_)};
   const auto call = [&] {

@@ -46,6 +46,9 @@ struct LayerWork {
     return {out_dtype.value_or(q->shape.dtype), q->shape.tokens, q->shape.heads, cache.value_dim};
   }
 
+  // The room that the result takes, with its LSE. None if the call only stores.
+  size_t ResultBytes(const CacheSpec& cache) const { return q ? StateBytes(OutShape(cache)) : 0; }
+
   int32_t layer = 0;
   std::optional<Tensor> q;
   std::optional<Tensor> k;

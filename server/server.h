@@ -7,6 +7,7 @@
 
 #include "base/executor.h"
 #include "kernels/device.h"
+#include "server/merge/placement.h"
 
 namespace shardattn {
 
@@ -21,7 +22,7 @@ struct ServerOptions {
 
   int loops = 1;
   Duration poll_time{};
-  int32_t span_tokens = 4096;
+  int32_t span_tokens = kDefaultSpanTokens;
   size_t buffer_bytes = size_t{256} << 20;
   size_t shared_bytes = size_t{1024} << 20;
   size_t max_message_bytes = size_t{64} << 20;

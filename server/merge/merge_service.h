@@ -10,7 +10,7 @@ namespace shardattn {
 class MergeService {
  public:
   struct Options {
-    int32_t span_tokens = 4096;  // See Place().
+    int32_t span_tokens = kDefaultSpanTokens;  // See Place().
 
     // A larger call is cut up, which bounds its memory and keeps a reply's pieces under gRPC's default limit.
     size_t piece_bytes = size_t{3} << 20;

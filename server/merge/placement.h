@@ -13,6 +13,8 @@ struct PlacedSpan {
 };
 using PlacedSpans = absl::InlinedVector<PlacedSpan, 4>;
 
+inline constexpr int32_t kDefaultSpanTokens = 4096;
+
 // Chooses where an entry's new tokens go. Prompts are dealt to the prefill shards `span_tokens` at a time;
 // generated tokens all go to one decode shard. While the same shards are reachable the choice depends only
 // on the id and the position, so every layer, resend and merge service makes the same one.

@@ -35,7 +35,7 @@ Task<Status> AttendWhole(MergeService& merge, bool attends, size_t max_bytes, Co
     co_return Invalid(attends ? "q_shape must be given; Append only stores" : "Append takes no q");
   if (attends) {
     CO_ASSIGN_OR_RETURN(const auto cache, co_await merge.catalog().Find(context, call.request.cache));
-    if (const size_t bytes = StateBytes(call.request.OutShape(cache->spec)); bytes > max_bytes) {
+    if (const size_t bytes = call.request.ResultBytes(cache->spec); bytes > max_bytes) {
       co_return Error(StatusCode::kResourceExhausted, "the result would take ", bytes,
                       " bytes, and a message may have ", max_bytes,
                       " (--max_message_mib); AttendStream sends it in pieces");

@@ -51,7 +51,7 @@ Task<Status> RemoteShard::Free(Context context, const char* method, const std::s
 }
 
 Task<StatusOr<ShardReply>> RemoteShard::Attend(Context context, const ShardRequest& request) {
-  const wire::Transfer transfer{.reply_bytes = request.q ? StateBytes(request.OutShape(request.cache)) : 0};
+  const wire::Transfer transfer{.reply_bytes = request.ResultBytes(request.cache)};
   CO_ASSIGN_OR_RETURN(const wire::Frames frames,
                       co_await peers_.at(context.executor).Call(context, wire::Encode(request), transfer));
   StatusOr<ShardReply> reply = wire::DecodeShardReply(frames[0]);

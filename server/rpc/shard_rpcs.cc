@@ -8,7 +8,7 @@ namespace {
 
 Task<Status> Attend(Shard& shard, Context context, wire::Frame frame, Replier& replier) {
   CO_ASSIGN_OR_RETURN(ShardRequest request, wire::DecodeShardRequest(frame));
-  if (request.q) replier.Expect(StateBytes(request.OutShape(request.cache)));
+  replier.Expect(request.ResultBytes(request.cache));
   request.room = replier.room();
   CO_ASSIGN_OR_RETURN(const ShardReply reply, co_await shard.Attend(context, request));
   co_return co_await replier.Send(wire::Encode(reply), /*more=*/false);
