@@ -22,7 +22,8 @@ testing::PoolOptions PoolFor(const Workload& workload, int layers) {
                             .dtype = kDType,
                             .key_dtype = workload.key_format(),
                             .value_dtype = workload.format,
-                            .deterministic = workload.deterministic};
+                            .deterministic = workload.deterministic,
+                            .poison = false};
   if (workload.float8_queries) pool.scales = {0.011F, 0.013F};
   return pool;
 }

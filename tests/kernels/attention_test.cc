@@ -130,7 +130,7 @@ TEST_P(AttentionTest, AnOverflowLateInALongRunStillSpoilsItsRow) {
                                           .position = 2048,
                                           .k = k.view(),
                                           .v = Filled(2048, 1, dtype).view()}},
-                                        kFp32, /*workers=*/1, {.value_dtype = values});
+                                        kFp32, /*workers=*/1, {.value_dtype = values, .poison = false});
       EXPECT_TRUE(std::isnan(state.lse.Get(69))) << query << " times " << key << " with " << Name(values);
     }
   }

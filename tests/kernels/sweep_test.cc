@@ -22,7 +22,11 @@ class Draw {
     const int heads = kv_heads * OneOf({1, 2, 3, 4, 5, 7, 8, 12, 16, 33, kv_heads == 1 ? 128 : 6});
     reference::Problem common;
     common.latent = Between(0, 7) == 0;
-    pool = {.layers = 1 + seed % 2, .dtype = dtype, .key_dtype = dtype, .value_dtype = dtype};
+    pool = {.layers = 1 + seed % 2,
+            .dtype = dtype,
+            .key_dtype = dtype,
+            .value_dtype = dtype,
+            .poison = seed % 3 != 0};
     if (Between(0, 1) == 0) DrawFormats(common.latent);
     const int key_dim =
         common.latent ? OneOf({64, 64, 8 * Between(1, 8)}) : Dim(*pool.key_dtype, OneOf({64, 128, 192, 256}));

@@ -75,7 +75,7 @@ PagedBatch::PagedBatch(Rig& rig, std::vector<reference::Problem> problems, const
   std::iota(pages.begin(), pages.end(), pool_->shape().pages - used);
   std::ranges::shuffle(pages, std::mt19937(used));
   for (Tile& tile : batch_.tiles) tile = Tile(pages[tile.page()], tile.positions());
-  Poison(pages);
+  if (options.poison) Poison(pages);
   for (size_t i = 0; i < problems_.size(); ++i) Store(i, options);
   StageVariants();
 }

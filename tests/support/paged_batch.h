@@ -23,9 +23,12 @@ struct PoolOptions {
   // Problems then share the pages in which they start with the same tokens, as forks do.
   bool share_pages = false;
   bool deterministic = false;
+
+  // Fills unused slots with NaN. A GPU then looks for overflow at every step, as it need not in a usual pool.
+  bool poison = true;
 };
 
-// Sequences stored in shuffled pages, whose unused slots hold NaN, and the batch that attends over them.
+// Sequences stored in shuffled pages, and the batch that attends over them.
 // The problems agree in all but their tokens and positions, and their tensors outlive this object.
 class PagedBatch {
  public:
