@@ -12,6 +12,7 @@ namespace {
 constexpr int kFewParts = 4;
 constexpr int kManyParts = 8;
 constexpr int kMaxWarps = 8;
+constexpr size_t kFewRows = 1024;  // Up to here, a block for each row spreads them better.
 
 template <int kWidth, int kPartsAtOnce>
 __global__ void __launch_bounds__(kMaxWarps* kWarpLanes)
@@ -81,7 +82,7 @@ cudaError_t LaunchJoin(Queue queue, const AttendParams& params, std::span<const 
     parts = std::max(parts, join.parts);
   }
   const int dim = params.pool.shape.value_dim;
-  if (parts <= kFewParts) {
+  if (parts <= kFewParts && joins.size() * rows > kFewRows) {
     return Launch(queue, KernelFor<kFewParts>(dim), dim3(joins.size(), CeilDiv(rows, kMaxWarps)),
                   std::min(rows, kMaxWarps) * kWarpLanes, 0, params);
   }
