@@ -5,6 +5,7 @@
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
 #include "kernels/formats.h"
+#include "kernels/types/type_list.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardattn::cpu::HWY_NAMESPACE {
@@ -34,20 +35,17 @@ template <bool kToPool, PageStyle kStyle, DType kStored, DType kOutside>
   return clamped;
 }
 
-template <DType... kTypes, class Visit>
-void WithConstant(DType dtype, Visit visit) {
-  ((dtype == kTypes ? visit(std::integral_constant<DType, kTypes>()) : void()), ...);
-}
-
 template <bool kToPool, PageStyle kStyle>
 int64_t ConvertRows(const Rows& rows, DType outside_dtype) {
   using enum DType;
   int64_t clamped = 0;
-  WithConstant<kBFloat16, kFloat16, kScaledFloat8, kQ8, kQ4>(rows.plane.dtype, [&](auto stored) {
+  Types<kBFloat16, kFloat16, kScaledFloat8, kQ8, kQ4>::Choose(rows.plane.dtype, [&](auto stored) {
     const auto convert = [&](auto outside) { clamped = ConvertRows<kToPool, kStyle, stored, outside>(rows); };
     if (outside_dtype == stored) return convert(stored);
-    if constexpr (!IsHalf(stored)) WithConstant<kBFloat16, kFloat16>(outside_dtype, convert);
-    if constexpr (kToPool) WithConstant<kFloat8>(outside_dtype, convert);
+    if constexpr (kToPool) {
+      if (outside_dtype == kFloat8) return convert(std::integral_constant<DType, kFloat8>());
+    }
+    if constexpr (!IsHalf(stored)) Types<kBFloat16, kFloat16>::Choose(outside_dtype, convert);
   });
   return clamped;
 }

@@ -3,35 +3,11 @@
 
 #include <cuda_fp8.h>
 
-#include <type_traits>
-
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/types/floats.h"
+#include "kernels/types/type_list.h"
 
 namespace shardattn::cuda {
-
-// The types that a kernel is compiled for.
-template <DType kFirst, DType... kRest>
-struct Types {
-  static __host__ __device__ constexpr bool Has(DType dtype) {
-    return ((dtype == kFirst) || ... || (dtype == kRest));
-  }
-
-  // Returns `dtype`, which is one of them, as a constant if there is only one.
-  static __device__ __forceinline__ DType Known(DType dtype) { return kOne ? kFirst : dtype; }
-
-  // Calls visit(std::integral_constant), where `dtype` is one of them.
-  template <class Visit>
-  static __device__ __forceinline__ void Choose([[maybe_unused]] DType dtype, Visit visit) {
-    if constexpr (sizeof...(kRest) > 0) {
-      if (dtype != kFirst) return Types<kRest...>::Choose(dtype, visit);
-    }
-    visit(std::integral_constant<DType, kFirst>());
-  }
-
-  static constexpr bool kOne = sizeof...(kRest) == 0;
-  static constexpr DType kWidest = kFirst;  // They are listed by falling size.
-};
 
 // What the tensor cores take a plane's elements as. Every code is a float16 value.
 __host__ __device__ constexpr DType OperandType(DType stored) {
