@@ -83,7 +83,7 @@ __device__ void WarpCopy(std::byte* to, const std::byte* from, uint32_t size) {
 
 // A warp converts a row. The tensor is usually across PCIe, so its row makes that trip whole and once.
 template <bool kToPool>
-__global__ void __launch_bounds__(kThreads) ConvertRows(const __grid_constant__ TransferParams params) {
+__global__ void __launch_bounds__(kThreads, 4) ConvertRows(const __grid_constant__ TransferParams params) {
   __shared__ uint4 buffers[kWarps][RowBytes(DType::kFloat16, kMaxLatentDim) / sizeof(uint4)];
   auto* buffer = reinterpret_cast<std::byte*>(buffers[Warp()]);
   const Plane& plane = params.pool.layout.planes[blockIdx.y];

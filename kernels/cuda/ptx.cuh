@@ -31,6 +31,9 @@ __device__ __forceinline__ T Uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+// The assembler moves no instruction across this, which is an event that only a profiler would count.
+__device__ __forceinline__ void KeepOrder() { asm volatile("pmevent 0;" ::: "memory"); }
+
 // Shared memory is addressed in 32 bits.
 __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));

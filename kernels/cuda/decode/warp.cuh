@@ -135,7 +135,8 @@ class WarpAttention {
 
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      if constexpr (kOctets > 2) __syncwarp();  // Or more is loaded ahead than there are registers for.
+      if constexpr (kOctets * Config::kValuePanels > 2)
+        KeepOrder();  // Or more is loaded ahead than there are registers for.
       float sums[kOctets][2][2][2] = {};
       Matrices scales;
 #pragma unroll
