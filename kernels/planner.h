@@ -39,9 +39,9 @@ struct RowBlock {
     return (kv_head - heads.GroupsIn(first_head + row)) * heads.group + first_head + row;
   }
 
-  // The index of the block's `row` in its call's [tokens, query heads] tensors.
-  SHARDATTN_HOST_DEVICE int64_t TensorRow(int32_t row, Heads heads) const {
-    return int64_t{token + heads.GroupsIn(first_head + row)} * heads.count + Head(row, heads);
+  // The index of the block's `row` in its call's [tokens, query heads] tensors. No message holds 2^32 rows.
+  SHARDATTN_HOST_DEVICE size_t TensorRow(int32_t row, Heads heads) const {
+    return static_cast<uint32_t>(token + heads.GroupsIn(first_head + row)) * heads.count + Head(row, heads);
   }
 
   int32_t token;       // Of the first row, in its call's tensors.

@@ -15,7 +15,7 @@ namespace {
 void FinishRow(const Launch& launch, const RowBlock& block, int row, Mass mass, const float* values) {
   const CallIo& call = launch.calls[block.call];
   const int dim = launch.shape.value_dim;
-  const int64_t index = block.TensorRow(row, launch.heads);
+  const size_t index = block.TensorRow(row, launch.heads);
   const float normalizer = mass.Finish(call.TermsOf(block.Head(row, launch.heads)).sink);
   StoreChannels({values, values + dim}, normalizer, call.out_dtype,
                 call.out + index * RowBytes(call.out_dtype, dim));

@@ -71,9 +71,9 @@ struct AttendParams {
   }
 
   SHARDATTN_HOST_DEVICE const std::byte* Query(const WorkItem& item, int32_t row) const {
-    if (staged_queries != nullptr && item.join_row != WorkItem::kNone)
-      return staged_queries + (item.join_row + row) * query_bytes();
-    return calls[item.block.call].q + item.block.TensorRow(row, heads) * query_bytes();
+    const bool staged = staged_queries != nullptr && item.join_row != WorkItem::kNone;
+    const std::byte* given = calls[item.block.call].q + item.block.TensorRow(row, heads) * query_bytes();
+    return staged ? staged_queries + (item.join_row + row) * query_bytes() : given;
   }
 
   const WorkItem* items;

@@ -94,7 +94,7 @@ __device__ __forceinline__ State<kWidth> LoadState(const Mass& mass, const float
 
 // Normalises one output row and stores it with its LSE. A whole warp calls this.
 template <int kWidth>
-__device__ __forceinline__ void FinishRow(State<kWidth> state, float sink, const CallIo& call, int64_t index,
+__device__ __forceinline__ void FinishRow(State<kWidth> state, float sink, const CallIo& call, size_t index,
                                           int dim) {
   const int lane = threadIdx.x % kWarpLanes;
   const int first = lane * kWidth;

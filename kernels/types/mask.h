@@ -16,8 +16,9 @@ struct Mask {
   SHARDATTN_HOST_DEVICE constexpr PositionRange Visible(int32_t query) const {
     PositionRange visible{0, causal ? query + 1 : kMaxPosition};
     if (window > 0) visible = visible.Intersect({query + 1 - window, query + window});
-    if (chunk > 0) visible = visible.Intersect({query - query % chunk, query - query % chunk + chunk});
-    return visible;
+    if (chunk <= 0) return visible;
+    const auto first = static_cast<int32_t>(static_cast<uint32_t>(query) / chunk * chunk);
+    return visible.Intersect({first, first + chunk});
   }
 
   // The positions that any of `queries` may see. They are not empty, and lie within `custom` if there is one.

@@ -125,6 +125,23 @@ TEST_P(VariantsTest, LatentSplitsOfLargeScoresStayFinite) {
   }
 }
 
+TEST_P(VariantsTest, AFloat8LatentMayHaveScalesOfAnySize) {
+  constexpr int kKeys = 300;
+  for (const float size : {1e-17F, 1.0F, 1e20F}) {
+    HostTensor& latent = Random({kBf16, kKeys, 1, kMaxLatentDim}, size);
+    for (int channel = 0; channel < kMaxLatentDim; ++channel)
+      latent.Set(150 * kMaxLatentDim + channel, 1e-15F);
+    SCOPED_TRACE(size);
+    ExpectMatchesReference({{.q = Random({kBf16, 2, 16, kMaxLatentDim + kMaxRopeDim}, 1 / size).view(),
+                             .position = kKeys,
+                             .k = Random({kBf16, kKeys, 1, kMaxRopeDim}, size).view(),
+                             .v = latent.view(),
+                             .scale = 0.04,
+                             .latent = true}},
+                           /*workers=*/1, {.value_dtype = kFp8});
+  }
+}
+
 TEST_P(VariantsTest, Float8InputHasTheLseOfItsCappedScoresAndHalvesMergeToTheWhole) {
   const int queries = on_gpu() ? 1024 : 16;
   const PoolOptions pool{.dtype = kBf16, .key_dtype = kFp8, .value_dtype = kFp8, .scales = {{0.3F, 0.7F}}};

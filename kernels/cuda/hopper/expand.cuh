@@ -87,38 +87,39 @@ class Expander {
       for (int i = 0; i < kBlocks; ++i)
         multipliers.blocks[i] = MultiplyPairs(stored.blocks[i] * 0x10001, overflows ? 0x20002000 : kOnes);
     }
-    if (Lane() < kWarpTokens) factors.tokens[Row()] = factor;
-    const bool even = __all_sync(kAllLanes, factor == Uniform(factor));
-    if (Lane() == 0) factors.quarters[Warp()] = even ? factor : NAN;
+    factors.Write(Row(), factor);
     return multipliers;
   }
 
   // Starts copying the run's codes, with zeros for the tokens and channels that it lacks.
   __device__ __forceinline__ void CopyCodes(const TokenRun& run) const {
+    const uint32_t thread = kDim > 128 ? SeldomThread() : threadIdx.x;
+    const uint32_t lane = thread % kWarpLanes;
+    const uint32_t first_row = thread / kWarpLanes * kWarpTokens;
     if (IsWhole(run)) {
       constexpr int kRowChunks = CodeBytes(PlaneTypes::kWidest, kDim) / 16;
       if constexpr (kWarpLanes % kRowChunks == 0) {
         constexpr int kAtOnce = kWarpLanes / kRowChunks;
-        const std::byte* from = run.head + (plane_.codes + run.first_slot * kRowChunks * 16 + Lane() * 16);
+        const std::byte* from = run.head + (plane_.codes + run.first_slot * kRowChunks * 16 + lane * 16);
 #pragma unroll
         for (int token = 0; token < kWarpTokens; token += kAtOnce) {
-          const uint32_t to = ChunkOffset(kTokens, Warp() * kWarpTokens + Lane() / kRowChunks + token % 8,
-                                          Lane() % kRowChunks);
+          const uint32_t to =
+              ChunkOffset(kTokens, first_row + lane / kRowChunks + token % 8, lane % kRowChunks);
           CopyAsync(raw_ + to + token / 8 * 8 * kPanelRowBytes, from + token * kRowChunks * 16, true);
         }
         return;
       }
     }
-    const int first_token = Lane() / 8;
+    const int first_token = lane / 8;
 #pragma unroll
     for (int panel = 0; panel < kRawPanels; ++panel) {
-      const uint32_t offset = panel * kPanelRowBytes + Lane() % 8 * 16;
+      const uint32_t offset = panel * kPanelRowBytes + lane % 8 * 16;
       const std::byte* from =
           run.head + (plane_.codes + (run.first_slot + first_token) * plane_.row_bytes + offset);
       const int count = offset < plane_.row_bytes ? run.count - first_token : 0;
 #pragma unroll
       for (int token = 0; token < kWarpTokens; token += 4) {
-        const uint32_t to = ChunkOffset(kTokens, Warp() * kWarpTokens + first_token + token % 8, Lane() % 8);
+        const uint32_t to = ChunkOffset(kTokens, first_row + first_token + token % 8, lane % 8);
         CopyAsync(raw_ + to + (panel * kTokens + token / 8 * 8) * kPanelRowBytes,
                   from + token * plane_.row_bytes, token < count);
       }

@@ -2,8 +2,6 @@
 //
 // A tile is loaded once and serves as keys and as values. 64 rows of 512 sums are too many for one warpgroup,
 // so the leader computes the weights and adds the low half of the channels, and the follower the high half.
-#include <optional>
-
 #include "kernels/cuda/catalog.h"
 #include "kernels/cuda/hopper/latent_expand.cuh"
 #include "kernels/cuda/hopper/output.cuh"
@@ -12,7 +10,9 @@
 namespace shardattn::cuda::hopper {
 namespace {
 
-constexpr int kThreads = 3 * kGroupThreads;
+// The warpgroups are the producer, the leader, the follower and, for an fp8 latent, the expander.
+constexpr int Threads(bool float8) { return (float8 ? 4 : 3) * kGroupThreads; }
+
 constexpr int kHalfDim = kMaxLatentDim / 2;
 constexpr int kHalfPanels = kHalfDim / kPanelChannels;
 constexpr int kStages = 2;
@@ -42,7 +42,8 @@ struct Shared {
   uint32_t largest[2][kGroupRows];
 
   Step<1> steps[kLabels];
-  Factors<1> factors[kLabels];
+  LatentScales scales[kLabels];
+  RunRing runs;
   RingBarriers<kStages> half_barriers[2];
   RingBarriers<kStages> rope_barriers;
   PairBarriers<kBarriers> pair;
@@ -50,45 +51,73 @@ struct Shared {
 static_assert(sizeof(Shared) <= kMaxSharedBytes &&
               2 * kGroupThreads * (kHalfDim / 2 + 4) <= kTotalsPerWorker);
 
-template <DType kOperand, bool kFloat8>
+// One warp for each ring, so that none waits for another's buffers.
+template <bool kFloat8>
 __device__ __forceinline__ void Produce(const AttendParams& params, Shared& shared) {
   const uint32_t warp = Uniform(Warp());
-  if (!kFloat8 && warp > 1) return;
-  const Plane& latent = params.pool.layout.planes[PoolLayout::kValues];
+  if (warp > (kFloat8 ? 1 : 2)) return;
   StepCursor<1> cursor(params);
-  AwaitPreviousKernel();
-  for (uint32_t index = 0; cursor.Next(); ++index) {
+  uint32_t index = 0;
+  for (; cursor.Next(); ++index) {
+    if (kFloat8 && warp == 1) {
+      shared.runs.Post(params, cursor, index);
+      continue;
+    }
     const Step<1> step = cursor.step();
-    if (warp == 0) {
+    AcquireMaps(params, step, index, warp == 0 ? PoolLayout::kKeys : PoolLayout::kValues);
+    if (index == 0) AwaitPreviousKernel();
+    if (kFloat8 || warp == 0) {
       shared.rope_barriers.AwaitEmpty(index);
       if (Lane() == 0) shared.steps[index % kLabels] = step;
       Copy(params, step, index, PoolLayout::kKeys, 0, shared.rope, shared.rope_barriers);
-    }
-    if constexpr (kFloat8) {
-      if (warp == 1) cursor.LookAhead(index, 1);
-      Factors<1>& factors = shared.factors[index % kLabels];
-      const Tile tile = step.tiles[0];
-      const TokenRun run{cursor.Head(tile), tile.slots().begin, step.count * tile.size()};
-      const auto* scales = reinterpret_cast<const float*>(run.head + latent.scales) + run.first_slot;
-      const float scale = static_cast<int>(threadIdx.x) < run.count ? __ldg(scales + threadIdx.x) : 1;
-      ExpandLatent<kOperand>(latent, run, index, 0, shared.halves[0], shared.half_barriers[0]);
-      if (threadIdx.x < kPageTokens) factors.tokens[threadIdx.x] = scale;
-      ExpandLatent<kOperand>(latent, run, index, kHalfPanels, shared.halves[1], shared.half_barriers[1]);
     } else {
-      // One warp for each half, so that neither waits for the other's buffers.
-      shared.half_barriers[warp].AwaitEmpty(index);
-      Copy(params, step, index, PoolLayout::kValues, warp * kHalfPanels, shared.halves[warp],
-           shared.half_barriers[warp]);
+      const uint32_t half = warp - 1;
+      shared.half_barriers[half].AwaitEmpty(index);
+      Copy(params, step, index, PoolLayout::kValues, half * kHalfPanels, shared.halves[half],
+           shared.half_barriers[half]);
     }
+  }
+  if (kFloat8 && warp == 1) shared.runs.PostEnd(index);
+}
+
+template <DType kOperand>
+__device__ __forceinline__ void Expand(const AttendParams& params, Shared& shared) {
+  AwaitPreviousKernel();
+  LatentExpander<kOperand, kHalfPanels> expander(params.pool.layout.planes[PoolLayout::kValues],
+                                                 shared.runs.Take(0));
+  bool more = true;
+#pragma unroll 1
+  for (uint32_t turn = 0; more; ++turn) {
+    const uint32_t index = turn / 2;
+    const uint32_t half = turn % 2;
+    if (half == 0) {
+      expander.MoveToSecondHalf();
+    } else {
+      const TokenRun next = shared.runs.Take(index + 1);
+      expander.MoveTo(next);
+      more = __any_sync(kAllLanes, next.head != nullptr);
+    }
+    shared.half_barriers[half].AwaitEmpty(index);
+    expander.Convert(shared.halves[half][index]);
+    if (half == 0) shared.scales[index % kLabels].Write<kOperand>(expander.scale());
+    shared.half_barriers[half].Publish(index);
   }
 }
 
-__device__ __forceinline__ void StoreHalf(Shared& shared, int half, HalfOutput& output, const WorkItem& item,
-                                          const Levels& levels, float2 row_sums) {
-  output.Store(item, {0, half * kHalfDim}, levels, row_sums, [&](uint32_t largest, int which) {
-    if (Lane() % 4 == 0) shared.largest[half][GroupRow(which)] = largest;
+// No instruction may need more registers than a thread starts with.
+template <DType kOperand, bool kFloat8>
+__device__ __forceinline__ void StartHalf(HalfOutput& output, const Pairs<kPageTokens>& weights,
+                                          const std::byte* values) {
+  StartValues<kOperand, kPageTokens, kHalfDim, kFloat8 ? kHalfDim / 2 : kHalfDim>(output.sums(), weights,
+                                                                                  values);
+}
+
+__device__ __forceinline__ void StoreHalf(Shared& shared, int half, HalfOutput& output,
+                                          const ItemCursor& cursor, const Levels& levels, float2 row_sums) {
+  output.Store(cursor, {0, half * kHalfDim}, levels, row_sums, [&](uint32_t largest, int row) {
+    if (Lane() % 4 < 2) shared.largest[half][row] = largest;
     shared.pair.Meet(kLargestPosted);
-    return max(largest, shared.largest[1 - half][GroupRow(which)]);
+    return max(largest, shared.largest[1 - half][row]);
   });
 }
 
@@ -110,24 +139,28 @@ class Leader {
 
  private:
   __device__ __forceinline__ void AttendItem() {
-    Softmax<1> softmax(params_, cursor_, 0, queries_.Finish(kQueriesReady));
+    Softmax<1> softmax(params_, cursor_, 0, queries_.Finish(kQueriesReady), /*wary=*/true);
     HalfOutput output(params_);
     const int steps = StepsOf<1>(cursor_.tiles());
     Weigh</*kFirst=*/true>(softmax, output);
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
-      StartValues<kOperand, kPageTokens, kHalfDim>(output.sums(), weights_, shared_.halves[0][index_++]);
+      AddValues(output);
       Weigh</*kFirst=*/false>(softmax, output);
       output.Promote(softmax.levels(), step);
     }
-    StartValues<kOperand, kPageTokens, kHalfDim>(output.sums(), weights_, shared_.halves[0][index_++]);
+    AddValues(output);
     if (!cursor_.last()) queries_.Start(cursor_.next_item());
     const float2 row_sums = softmax.RowSums();
     shared_.pair.Meet(kMailTaken);
     reinterpret_cast<float2&>(shared_.mail[0][Rank()]) = row_sums;
     shared_.pair.Signal(kMailPosted);
     AwaitValues<0>(output);
-    StoreHalf(shared_, 0, output, cursor_.item(), softmax.levels(), row_sums);
+    StoreHalf(shared_, 0, output, cursor_, softmax.levels(), row_sums);
+  }
+
+  __device__ __forceinline__ void AddValues(HalfOutput& output) {
+    StartHalf<kOperand, kFloat8>(output, weights_, shared_.halves[0][index_++]);
   }
 
   template <int kPending>
@@ -150,40 +183,38 @@ class Leader {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       shared_.half_barriers[half].AwaitFull(index_);
-      // The last term is 0. It keeps the assembler from holding all the descriptors of the queries in
-      // registers.
-      const std::byte* queries = shared_.queries[half * kHalfPanels] + (index_ >> 31 << 10);
+      const std::byte* queries = Recomputed(shared_.queries[half * kHalfPanels], index_);
       StartScores<kOperand, kPageTokens, kHalfPanels>(scores, queries, shared_.halves[half][index_],
                                                       !kFloat8 || half > 0);
     }
     if constexpr (!kFirst) Signal(kScoresStarted);
     const Step<1>& label = shared_.steps[index_ % kLabels];
-    const auto terms = softmax.Read(label, nullptr, nullptr);
+    const LatentScales& scales = shared_.scales[index_ % kLabels];
+    const auto factors = FactorsIf<kFloat8>(scales);
+    const auto gains = FactorsIf<(kFloat8 && kOperand == DType::kBFloat16)>(scales);
+    auto terms = softmax.Read(label, nullptr, factors);
     shared_.pair.Meet(kMailTaken);
     AwaitProducts<0>(scores);
     shared_.rope_barriers.Release(index_);
 
-    std::optional<float2> decay;
     if constexpr (kFloat8) {
-      const Factors<1>& factors = shared_.factors[index_ % kLabels];
       Pin(rope);
       ForEach(scores, [&](float& score, int eighth, int which, int column) {
-        score = fmaf(score, factors.Of(eighth, column), rope[eighth][which][column]);
+        score = fmaf(score, scales.Of(eighth, column), rope[eighth][which][column]);
       });
-      decay = softmax.Add(scores, {1, NAN, false}, label, nullptr, &factors);
-      RoundWeights<kOperand>(scores, weights_);
-    } else if (kFirst || !terms.usual || label.masked != 0 ||
-               !softmax.TryAdd<kOperand>(scores, terms, softmax.Overflowed(scores), weights_)) {
-      decay = softmax.Add(scores, terms, label, nullptr, nullptr);
-      RoundWeights<kOperand>(scores, weights_);
     }
+    softmax.Prepare(scores, terms, label, nullptr, factors);
+    if (kFirst || !softmax.MayKeepLevels(terms) ||
+        !softmax.TryAdd<kOperand>(scores, terms, gains, weights_, [](int) {}))
+      softmax.Add<kOperand>(scores, terms, factors, gains, weights_, [&](float2 decay) {
+        if (!kFirst) output.Rescale(decay);
+      });
 #pragma unroll
     for (int i = 0; i < kPageTokens / 16; ++i)
       shared_.mail[i][Rank()] = {weights_[2 * i][0], weights_[2 * i][1], weights_[2 * i + 1][0],
                                  weights_[2 * i + 1][1]};
     if (Lane() % 4 == 0) shared_.levels[Rank() / 4] = softmax.levels().rows;
     shared_.pair.Signal(kMailPosted);
-    if (!kFirst && decay) output.Rescale(*decay);
   }
 
   const AttendParams& params_;
@@ -194,7 +225,7 @@ class Leader {
   Pairs<kPageTokens> weights_;
 };
 
-template <DType kOperand>
+template <DType kOperand, bool kFloat8>
 __device__ __forceinline__ void Follow(const AttendParams& params, Shared& shared) {
   ItemCursor cursor(params);
   AwaitPreviousKernel();
@@ -220,37 +251,41 @@ __device__ __forceinline__ void Follow(const AttendParams& params, Shared& share
       // idle.
       if (step + 1 < cursor.tiles()) Meet(kScoresStarted, 2);
       shared.half_barriers[1].AwaitFull(index);
-      StartValues<kOperand, kPageTokens, kHalfDim>(output.sums(), weights, shared.halves[1][index]);
+      StartHalf<kOperand, kFloat8>(output, weights, shared.halves[1][index]);
       AwaitProducts<0>(output.sums());
       shared.half_barriers[1].Release(index);
     }
     shared.pair.Meet(kMailPosted);
-    StoreHalf(shared, 1, output, cursor.item(), levels,
-              reinterpret_cast<const float2&>(shared.mail[0][Rank()]));
+    StoreHalf(shared, 1, output, cursor, levels, reinterpret_cast<const float2&>(shared.mail[0][Rank()]));
     if (cursor.last()) return;
   }
 }
 
 template <DType kOperand, bool kFloat8>
-__global__ void __launch_bounds__(kThreads, 1) AttendLatent(const __grid_constant__ AttendParams params) {
+__global__ void __launch_bounds__(Threads(kFloat8), 1)
+    AttendLatent(const __grid_constant__ AttendParams params) {
   auto& shared = DynamicShared<Shared>();
   if (threadIdx.x == 0) {
     for (auto& barriers : shared.half_barriers) barriers.Init(kFloat8 ? kGroupWarps : 1, kGroupWarps);
     shared.rope_barriers.Init(1, kGroupWarps);
     shared.pair.Init();
+    if constexpr (kFloat8) shared.runs.Init();
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
   AllowNextKernel();
   if (Group() == 0) {
-    cutlass::arch::warpgroup_reg_dealloc<80>();
-    Produce<kOperand, kFloat8>(params, shared);
+    cutlass::arch::warpgroup_reg_dealloc<kFloat8 ? 24 : 80>();
+    Produce<kFloat8>(params, shared);
   } else if (Group() == 1) {
-    cutlass::arch::warpgroup_reg_alloc<232>();
+    cutlass::arch::warpgroup_reg_alloc<240>();
     Leader<kOperand, kFloat8>(params, shared).Run();
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<192>();
-    Follow<kOperand>(params, shared);
+  } else if (!kFloat8 || Group() == 2) {
+    cutlass::arch::warpgroup_reg_alloc<kFloat8 ? 176 : 184>();
+    Follow<kOperand, kFloat8>(params, shared);
+  } else if constexpr (kFloat8) {
+    cutlass::arch::warpgroup_reg_dealloc<72>();
+    Expand<kOperand>(params, shared);
   }
 }
 
@@ -264,7 +299,7 @@ auto* KernelFor(const PoolShape& shape) {
 AttendKernel Latent(const PoolShape& shape) {
   return {.function = shape.dtype == DType::kBFloat16 ? KernelFor<DType::kBFloat16>(shape)
                                                       : KernelFor<DType::kFloat16>(shape),
-          .threads = kThreads,
+          .threads = Threads(!IsHalf(shape.value_dtype)),
           .shared_bytes = sizeof(Shared),
           .block_rows = kGroupRows,
           .step_tiles = 1,

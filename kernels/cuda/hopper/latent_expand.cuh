@@ -1,9 +1,9 @@
 // Brings an fp8 latent into shared memory as its bare codes, in 16 bits. There is no room to stage them, so
-// they pass through the producer's registers.
+// they pass through the expander's registers.
 #pragma once
 
 #include "kernels/cuda/codes.cuh"
-#include "kernels/cuda/hopper/steps.cuh"
+#include "kernels/cuda/hopper/latent_runs.cuh"
 
 namespace shardattn::cuda::hopper {
 
@@ -21,41 +21,102 @@ __device__ __forceinline__ uint2 WidenFourCodes(uint32_t word) {
   return {widen(0x9180), widen(0xB3A2)};
 }
 
-// Does what StepCursor::Copy() does. The whole warpgroup calls it, four threads to a token, and its loads are
-// under way while it waits for the buffer.
-template <DType kOperand, class Buffers>
-__device__ __forceinline__ void ExpandLatent(const Plane& plane, const TokenRun& run, uint32_t index,
-                                             int first_panel, Buffers& buffers,
-                                             RingBarriers<Buffers::kStages>& barriers) {
-  constexpr int kRowsPerPass = kGroupThreads / 4;
-  constexpr int kPasses = kPageTokens / kRowsPerPass;
-  const int part = SeldomThread() % 4;
-  const int row = SeldomThread() / 4;
-  const int channel = first_panel * kPanelChannels + 16 * part;
-  uint4 codes[kPasses][Buffers::kPanels] = {};
+__device__ __forceinline__ uint4 LoadOrZero(const std::byte* from, bool read) {
+  uint4 words = {};
+  asm volatile("{.reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+               : "l"(from), "r"(read ? 1 : 0)
+               : "memory");
+  return words;
+}
+
+// A step's scales. Those chosen for bfloat16 input are bfloat16 values, so a power of two times one needs no
+// rounding. They can then be gains, which spares the softmax their logarithms.
+struct LatentScales {
+  template <DType kOperand>
+  __device__ __forceinline__ void Write(float scale) {
+    const bool exact = kOperand == DType::kBFloat16 &&
+                       __all_sync(kAllLanes, (__float_as_uint(scale) << 16 == 0) & (scale > 0));
+    factors.Write(GroupWarp() * kWarpTokens + Lane() % kWarpTokens, scale);
+    if (exact && Lane() == 0) factors.quarters[GroupWarp()] = kGains;
+  }
+
+  __device__ __forceinline__ float Common() const {
+    return factors.Common() == kGains ? 1 : factors.Common();
+  }
+  __device__ __forceinline__ float Of(int eighth, int column) const { return factors.Of(eighth, column); }
+  __device__ __forceinline__ float Gain(int eighth, int column) const {
+    return factors.Common() == kGains ? Of(eighth, column) : 1;
+  }
+
+  static constexpr float kGains = -1;  // No scale is.
+  Factors<1> factors;
+};
+
+// Four lanes work on a token. Their registers hold half a tile, of `kPanels`, and each is asked for its next
+// codes as soon as it has been converted.
+template <DType kOperand, int kPanels>
+class LatentExpander {
+ public:
+  __device__ __forceinline__ LatentExpander(const Plane& plane, const TokenRun& first) : plane_(plane) {
+    MoveTo(first);
 #pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const int token = pass * kRowsPerPass + row;
-    const auto* from = reinterpret_cast<const uint4*>(
-        run.head + (plane.codes + (run.first_slot + token) * plane.row_bytes + channel));
+    for (int i = 0; i < kChunks; ++i) Load(i);
+  }
+
+  // The loads that follow are of the first half of `run`.
+  __device__ __forceinline__ void MoveTo(const TokenRun& run) {
+    const int lane = SeldomThread() % kWarpLanes;
+    from_ = run.head + (plane_.codes + (run.first_slot + lane / 4) * plane_.row_bytes + lane % 4 * 16);
 #pragma unroll
-    for (int panel = 0; panel < Buffers::kPanels; ++panel) {
-      if (token < run.count && channel + panel * kPanelChannels < plane.dim)
-        codes[pass][panel] = __ldg(from + panel * kPanelChannels / 16);
+    for (int pass = 0; pass < kPasses; ++pass)
+      channels_[pass] = pass * kPassTokens + lane / 4 < run.count ? plane_.dim - lane % 4 * 16 : 0;
+    const auto* scales = reinterpret_cast<const float*>(run.head + plane_.scales) + run.first_slot;
+    scale_ = lane % kWarpTokens < run.count ? __ldg(scales + lane % kWarpTokens) : 1;
+  }
+
+  __device__ __forceinline__ void MoveToSecondHalf() {
+    from_ += kPanels * kPanelChannels;
+    for (int& channels : channels_) channels -= kPanels * kPanelChannels;
+  }
+
+  // That of the warp's token Lane() % kWarpTokens.
+  __device__ __forceinline__ float scale() const { return scale_; }
+
+  __device__ __forceinline__ void Convert(const std::byte* operand) {
+    const uint32_t thread = SeldomThread() % kGroupThreads;
+    const uint32_t first =
+        SharedAddress(operand) +
+        ChunkOffset(kPageTokens, thread / kWarpLanes * kWarpTokens + thread % kWarpLanes / 4, thread % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const uint4 codes = codes_[i];
+      const uint2 pairs[] = {WidenFourCodes<kOperand>(codes.x), WidenFourCodes<kOperand>(codes.y),
+                             WidenFourCodes<kOperand>(codes.z), WidenFourCodes<kOperand>(codes.w)};
+      const uint32_t offset = (i % kPanels * kPageTokens + i / kPanels * kPassTokens) * kPanelRowBytes;
+      SharedAt<uint4>(first + offset) = {pairs[0].x, pairs[0].y, pairs[1].x, pairs[1].y};
+      SharedAt<uint4>((first ^ 16) + offset) = {pairs[2].x, pairs[2].y, pairs[3].x, pairs[3].y};
+      Load(i);
+      if (i % 2 == 1) KeepOrder();  // Or the loads start before there are registers for them.
     }
   }
-  barriers.AwaitEmpty(index);
-#pragma unroll
-  for (int i = 0; i < kPasses * Buffers::kPanels * 2; ++i) {
-    const int pass = i / 2 / Buffers::kPanels;
-    const int panel = i / 2 % Buffers::kPanels;
-    const uint2 low = WidenFourCodes<kOperand>(i % 2 == 0 ? codes[pass][panel].x : codes[pass][panel].z);
-    const uint2 high = WidenFourCodes<kOperand>(i % 2 == 0 ? codes[pass][panel].y : codes[pass][panel].w);
-    SharedAt<uint4>(SharedAddress(buffers[index]) + ChunkOffset(kPageTokens, row, 2 * part + i % 2) +
-                    (panel * kPageTokens + pass * kRowsPerPass) * kPanelRowBytes) = {low.x, low.y, high.x,
-                                                                                     high.y};
+
+ private:
+  static constexpr int kPassTokens = kWarpLanes / 4;
+  static constexpr int kPasses = kWarpTokens / kPassTokens;
+  static constexpr int kChunks = kPasses * kPanels;
+
+  __device__ __forceinline__ void Load(int index) {
+    const int channel = index % kPanels * kPanelChannels;
+    codes_[index] = LoadOrZero(from_ + (index / kPanels * kPassTokens * plane_.row_bytes) + channel,
+                               channel < channels_[index / kPanels]);
   }
-  barriers.Publish(index);
-}
+
+  const Plane& plane_;
+  const std::byte* from_;
+  int channels_[kPasses];  // That exist, from the lane's first on.
+  float scale_;
+  uint4 codes_[kChunks];
+};
 
 }  // namespace shardattn::cuda::hopper

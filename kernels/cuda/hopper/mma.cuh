@@ -36,7 +36,7 @@ __device__ __forceinline__ void AwaitProducts(Results&... sums) {
 
 template <int kColumns, class Mma, class Left, class Right>
 __device__ __forceinline__ void StartProduct(Mma mma, Sums<kColumns>& sums, const Left& left,
-                                             const Right& right, bool add) {
+                                             const Right& right, bool add, int parts = 1) {
   using cute::_;
   auto result = cute::make_tensor(
       cute::make_rmem_ptr(&sums[0][0][0]),
@@ -47,8 +47,14 @@ __device__ __forceinline__ void StartProduct(Mma mma, Sums<kColumns>& sums, cons
   for (int k = 0; k < cute::size<2>(right); ++k) {
     mma.accumulate_ = add || k > 0 ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero;
     cute::gemm(mma, left(_, _, k), right(_, _, k), result);
+    if ((k + 1) % (cute::size<2>(right) / parts) == 0) cute::warpgroup_commit_batch();
   }
-  cute::warpgroup_commit_batch();
+}
+
+// Returns `operand`, in a way that keeps the assembler from holding its descriptors in registers from one
+// `step` to the next.
+__device__ __forceinline__ const std::byte* Recomputed(const std::byte* operand, uint32_t step) {
+  return operand + (step >> 31 << 10);
 }
 
 // scores (+)= queries · keysᵀ, over `kPanels` of each.
@@ -70,23 +76,23 @@ __device__ __forceinline__ void StartScores(Sums<kTokens>& scores, const std::by
                         group.partition_fragment_B(operand(keys, cute::Int<kTokens>())), add);
 }
 
-// out += weights · values.
-template <DType kDType, int kTokens, int kDim>
+// out += weights · values, as `parts` products that each take some of the tokens.
+template <DType kDType, int kTokens, int kDim, int kDimAtOnce = kDim>
 __device__ __forceinline__ void StartValues(Sums<kDim>& out, const Pairs<kTokens>& weights,
-                                            const std::byte* values) {
+                                            const std::byte* values, int parts = 1) {
   using T = Element<kDType>;
   using Rows = cute::Int<kGroupRows>;
   using Tokens = cute::Int<kTokens>;
-  const auto mma =
-      cute::make_tiled_mma(cute::GMMA::rs_op_selector<T, T, float, cute::Shape<Rows, cute::Int<kDim>, Tokens>,
-                                                      cute::GMMA::Major::K, cute::GMMA::Major::MN>());
+  const auto mma = cute::make_tiled_mma(
+      cute::GMMA::rs_op_selector<T, T, float, cute::Shape<Rows, cute::Int<kDimAtOnce>, Tokens>,
+                                 cute::GMMA::Major::K, cute::GMMA::Major::MN>());
   const auto left = cute::make_tensor(cute::make_rmem_ptr(reinterpret_cast<const T*>(&weights[0][0])),
                                       cute::partition_shape_A(mma, cute::Shape<Rows, Tokens>()));
   const auto right = cute::make_tensor(
       cute::make_smem_ptr(reinterpret_cast<const T*>(values)),
       cute::tile_to_shape(cute::GMMA::Layout_MN_SW128_Atom<T>(), cute::Shape<cute::Int<kDim>, Tokens>(),
                           cute::Step<cute::_2, cute::_1>()));
-  StartProduct<kDim>(mma, out, left, mma.get_slice(0).partition_fragment_B(right), /*add=*/true);
+  StartProduct<kDim>(mma, out, left, mma.get_slice(0).partition_fragment_B(right), /*add=*/true, parts);
 }
 
 }  // namespace shardattn::cuda::hopper

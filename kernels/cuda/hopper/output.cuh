@@ -5,14 +5,16 @@
 
 namespace shardattn::cuda::hopper {
 
-// Stores that the compiler cannot take apart. Clang's headers lack __stwb(), which does the same.
-__device__ __forceinline__ void StoreWhole(uint4* to, uint4 words) {
-  asm("st.global.wb.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x), "r"(words.y), "r"(words.z),
-      "r"(words.w)
+// Stores that the compiler can neither take apart nor branch around.
+__device__ __forceinline__ void StoreIf(bool wanted, std::byte* to, uint4 words) {
+  asm("{.reg .pred p; setp.ne.s32 p, %5, 0; @p st.global.wb.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(to),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(wanted ? 1 : 0)
       : "memory");
 }
-__device__ __forceinline__ void StoreWhole(uint2* to, uint2 words) {
-  asm("st.global.wb.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(words.x), "r"(words.y) : "memory");
+__device__ __forceinline__ void StoreIf(bool wanted, std::byte* to, uint2 words) {
+  asm("{.reg .pred p; setp.ne.s32 p, %3, 0; @p st.global.wb.v2.u32 [%0], {%1, %2};}" ::"l"(to), "r"(words.x),
+      "r"(words.y), "r"(wanted ? 1 : 0)
+      : "memory");
 }
 
 // Where a warpgroup's sums belong in a block's output.
@@ -32,149 +34,176 @@ class Output {
     ForEach(sums_, [&](float& sum, int, int which, int) { sum *= which == 0 ? decay.x : decay.y; });
   }
 
-  // Call it before adding each `step` of an item but the first, once the sums are relative to `levels`.
+  static __device__ __forceinline__ bool MayPromote(uint32_t step) { return step % kShortPeriod == 0; }
+
+  // Call it before adding each `step` of an item that MayPromote() but the first, once the sums are relative
+  // to `levels`.
   //
   // Tensor cores truncate their sums, which would drift over a long context. So every so often, well before
   // that shows in the cache's type, the sums move to a total in memory that is kept with rounded arithmetic.
   __device__ __forceinline__ void Promote(const Levels& levels, int step) {
-    if ((step & (Period() - 1)) != 0) return;
-    if (step > Period()) AddTotal(levels);
-    Total(0) = {levels.rows.x, levels.rows.y, 0, 0};
-#pragma unroll
-    for (int i = 0; i < kDim / 8; ++i)
-      Total(i + 1) = {sums_[i][0][0], sums_[i][0][1], sums_[i][1][0], sums_[i][1][1]};
-    Rescale({0, 0});
+    if (!MayPromote(step) || (step & (Period() - 1)) != 0) return;
+    float4* totals = Totals();
+    AddTotal(levels, /*exists=*/step > Period(), [&](int index, float4 total) {
+      totals[(index + 1) * kGroupThreads] = total;
+      return float4{};
+    });
+    totals[0] = {levels.rows.x, levels.rows.y, 0, 0};
   }
 
   // Stores the rows, finished or as a split's part. For int16 rows, `widen` takes the largest magnitude of
-  // the warpgroup's part of one of the lane's rows and returns that of the whole row.
+  // the warpgroup's part of a row, and that row, and returns the largest of all of it.
   template <class Widen>
-  __device__ __forceinline__ void Store(const WorkItem& item, Corner corner, const Levels& levels,
+  __device__ __forceinline__ void Store(const ItemCursor& cursor, Corner corner, const Levels& levels,
                                         float2 row_sums, Widen widen) {
-    if (CeilDiv(item.tiles, kStepTiles) > Period()) AddTotal(levels);
-    StoreRow<0>(item, corner, {(levels.rows.x + kLift) * (1 / kLog2E), row_sums.x * kDrop}, widen);
-    StoreRow<1>(item, corner, {(levels.rows.y + kLift) * (1 / kLog2E), row_sums.y * kDrop}, widen);
+    if (CeilDiv(cursor.tiles(), kStepTiles) > Period())
+      AddTotal(levels, /*exists=*/true, [](int, float4 total) { return total; });
+
+    // Even lanes work out where their first row goes, and odd lanes their second.
+    const WorkItem item = cursor.item();
+    const int which = SeldomThread() % 2;
+    Mass mass{((which == 0 ? levels.rows.x : levels.rows.y) + kLift) * (1 / kLog2E),
+              (which == 0 ? row_sums.x : row_sums.y) * kDrop};
+    const int row = min(corner.row + GroupRow(which), item.block.rows - 1);
+    const bool exists = row == corner.row + GroupRow(which);
+    const bool leads = exists && corner.channel == 0 && SeldomThread() % 4 < 2;
+    const CallIo& call = params_.calls[item.block.call];
+    const int dim = params_.pool.shape.value_dim;
+    const bool split = item.scratch_row != WorkItem::kNone;
+    const DType dtype = split ? DType::kFloat32 : call.out_dtype;
+    const size_t index = split ? item.scratch_row + row : item.block.TensorRow(row, params_.heads);
+    // RowBytes() would branch on types that no output has.
+    const uint32_t row_bytes = dtype == DType::kFloat32
+                                   ? RowBytes(DType::kFloat32, dim)
+                                   : (dtype == DType::kScaledInt16 ? RowBytes(DType::kScaledInt16, dim)
+                                                                   : RowBytes(DType::kFloat16, dim));
+    Target target{
+        (split ? reinterpret_cast<std::byte*>(params_.scratch.values) : call.out) + index * row_bytes,
+        exists ? dim - corner.channel : 0, kDrop};
+    if (split) {
+      if (leads) params_.scratch.masses[index] = mass;
+    } else {
+      target.factor *= mass.Finish(call.TermsOf(item.block.Head(row, params_.heads)).sink);
+      const float lse = mass.Lse();
+      if (leads) call.lse[index] = lse;
+    }
+
+    if (dtype == DType::kFloat32) return StoreRows<DType::kFloat32>(target, corner.channel);
+    if (dtype != DType::kScaledInt16) {
+      return Types<DType::kBFloat16, DType::kFloat16>::Choose(
+          dtype, [&](auto half) { StoreRows<half>(target, corner.channel); });
+    }
+    const RowScale scale(
+        NanIfInfinite(__uint_as_float(widen(Largest(which), GroupRow(which))) * target.factor));
+    if (leads) *reinterpret_cast<float2*>(target.to + dim * sizeof(int16_t)) = {scale.decode, 0};
+    target.factor *= scale.encode;
+    StoreRows<DType::kScaledInt16>(target, corner.channel);
   }
 
  private:
   static constexpr float kDrop = 1.0F / (1 << static_cast<int>(kLift));
+  static constexpr uint32_t kShortPeriod = 128 / kStepTiles;
+
+  // Where a row goes, and what its sums are multiplied by.
+  struct Target {
+    std::byte* to;
+    int channels;
+    float factor;
+  };
 
   // In steps.
   __device__ __forceinline__ int Period() const {
-    return (params_.pool.shape.dtype == DType::kFloat16 ? 128 : 1024) / kStepTiles;
+    return (params_.pool.shape.dtype == DType::kFloat16 ? 1 : 8) * kShortPeriod;
   }
 
-  // Warpgroup 0 is the producer.
-  __device__ __forceinline__ float4& Total(int index) const {
-    const uint32_t first =
-        (threadIdx.x / kGroupThreads - 1) * (kDim / 8 + 1) * kGroupThreads + threadIdx.x % kGroupThreads;
-    return (reinterpret_cast<float4*>(params_.scratch.totals + blockIdx.x * kTotalsPerWorker) +
-            first)[index * kGroupThreads];
+  // The lane's levels and then its eighths, kGroupThreads apart. Warpgroup 0 is the producer.
+  __device__ __forceinline__ float4* Totals() const {
+    const uint32_t thread = SeldomThread();
+    return reinterpret_cast<float4*>(params_.scratch.totals + blockIdx.x * kTotalsPerWorker) +
+           ((thread / kGroupThreads - 1) * (kDim / 8 + 1) * kGroupThreads + thread % kGroupThreads);
   }
 
-  __device__ __forceinline__ void AddTotal(const Levels& levels) {
-    const float2 decay = Levels{{Total(0).x, Total(0).y}}.RaiseTo(levels.rows);
+  // Replaces each eighth's sums with keep(eighth, their sum with the total).
+  template <class Keep>
+  __device__ __forceinline__ void AddTotal(const Levels& levels, bool exists, Keep keep) {
+    const float4* totals = Totals();
+    const auto read = [&](int index) { return exists ? totals[index * kGroupThreads] : float4{}; };
+    const float2 decay = exists ? Levels{{read(0).x, read(0).y}}.RaiseTo(levels.rows) : float2{};
 #pragma unroll
     for (int i = 0; i < kDim / 8; ++i) {
-      const float4 total = Total(i + 1);
-      sums_[i][0][0] += total.x * decay.x;
-      sums_[i][0][1] += total.y * decay.x;
-      sums_[i][1][0] += total.z * decay.y;
-      sums_[i][1][1] += total.w * decay.y;
-      if (i % 4 == 3) __syncwarp();  // Or more is loaded at once than there are registers for.
+      auto& [first, second] = sums_[i];
+      const float4 total = read(i + 1);
+      const float4 kept = keep(i, {fmaf(total.x, decay.x, first[0]), fmaf(total.y, decay.x, first[1]),
+                                   fmaf(total.z, decay.y, second[0]), fmaf(total.w, decay.y, second[1])});
+      first[0] = kept.x, first[1] = kept.y, second[0] = kept.z, second[1] = kept.w;
+      KeepOrder();  // Or more is loaded at once than there are registers for.
     }
   }
 
-  template <int kWhich, class Widen>
-  __device__ __forceinline__ void StoreRow(const WorkItem& item, Corner corner, Mass mass, Widen widen) {
-    const CallIo& call = params_.calls[item.block.call];
-    const int dim = params_.pool.shape.value_dim;
-    const int row = min(corner.row + GroupRow(kWhich), item.block.rows - 1);
-    const bool exists = row == corner.row + GroupRow(kWhich);
-    const int channels = exists ? dim - corner.channel : 0;
-    const bool first_lane = exists && corner.channel == 0 && Lane() % 4 == 0;
-    if (item.scratch_row != WorkItem::kNone) {
-      if (first_lane) params_.scratch.masses[item.scratch_row + row] = mass;
-      return StoreFloats<kWhich>(params_.scratch.values + ((item.scratch_row + row) * dim + corner.channel),
-                                 channels, kDrop);
-    }
-
-    const float factor = kDrop * mass.Finish(call.TermsOf(item.block.Head(row, params_.heads)).sink);
-    const int64_t index = item.block.TensorRow(row, params_.heads);
-    std::byte* to = call.out + index * RowBytes(call.out_dtype, dim);
-    if (first_lane) call.lse[index] = mass.Lse();
-    if (call.out_dtype == DType::kFloat32)
-      return StoreFloats<kWhich>(reinterpret_cast<float*>(to) + corner.channel, channels, factor);
-
-    uint32_t pairs[kDim / 8];
-    const auto round = [&](auto pack) {
+  // The bits of the largest magnitude in one of the lane's rows.
+  __device__ __forceinline__ uint32_t Largest(int which) const {
+    uint32_t rows[2] = {};
 #pragma unroll
-      for (int i = 0; i < kDim / 8; ++i)
-        pairs[i] = pack(sums_[i][kWhich][0] * factor, sums_[i][kWhich][1] * factor);
+    for (int i = 0; i < kDim / 4; ++i) {
+      const float (&pair)[2] = sums_[i / 2][i % 2];
+      rows[i % 2] = __vimax3_u32(rows[i % 2], MagnitudeBits(pair[0]), MagnitudeBits(pair[1]));
+    }
+    const uint32_t largest =
+        max(which == 0 ? rows[0] : rows[1], __shfl_xor_sync(kAllLanes, which == 0 ? rows[1] : rows[0], 1));
+    return max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+  }
+
+  template <DType kDType>
+  __device__ __forceinline__ void StoreRows(const Target& own, int first_channel) const {
+    const uint32_t lane = SeldomThread() % kWarpLanes;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const auto theirs = [&](auto value) { return __shfl_sync(kAllLanes, value, which, 2); };
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      auto* to = reinterpret_cast<std::byte*>(theirs(reinterpret_cast<uintptr_t>(own.to)));
+      const Target target{to + CodeBytes(kDType, first_channel), theirs(own.channels), theirs(own.factor)};
+#pragma unroll
+      for (int first = 0; first < kDim / 8; first += 4) StoreRun<kDType>(target, which, first, lane);
+    }
+  }
+
+  // Four eighths of a row, from `first` on. Its lanes trade pairs until each has a run as long as the row's
+  // alignment allows, so that together they write whole sectors.
+  template <DType kDType>
+  __device__ __forceinline__ void StoreRun(const Target& target, int which, int first, uint32_t lane) const {
+    uint32_t pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float low = sums_[first + i][which][0] * target.factor;
+      const float high = sums_[first + i][which][1] * target.factor;
+      if constexpr (kDType == DType::kFloat32) {
+        const uint2 words{__float_as_uint(NanIfInfinite(low)), __float_as_uint(NanIfInfinite(high))};
+        StoreIf(8 * (first + i) < target.channels, target.to + lane % 4 * 8 + (first + i) * 32, words);
+      } else if constexpr (kDType == DType::kScaledInt16) {
+        pairs[i] = __byte_perm(__float2int_rn(low), __float2int_rn(high), 0x5410);
+      } else {
+        pairs[i] = PackPair<kDType>(NanIfInfinite(low), NanIfInfinite(high));
+      }
+    }
+    const auto trade = [&](uint32_t& low, uint32_t& high, int bit) {
+      const bool upper = (lane & bit) != 0;
+      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
+      low = upper ? received : low;
+      high = upper ? high : received;
     };
-    if (call.out_dtype == DType::kScaledInt16) {
-      uint32_t largest = 0;
+    if constexpr (kDType == DType::kScaledInt16) {
 #pragma unroll
-      for (const auto& eighth : sums_)
-        largest = __vimax3_u32(largest, MagnitudeBits(eighth[kWhich][0]), MagnitudeBits(eighth[kWhich][1]));
-      largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-      largest = widen(max(largest, __shfl_xor_sync(kAllLanes, largest, 2)), kWhich);
-      const RowScale scale(NanIfInfinite(__uint_as_float(largest) * factor));
-      if (first_lane) *reinterpret_cast<float2*>(to + dim * sizeof(int16_t)) = {scale.decode, 0};
-      round([&](float low, float high) {
-        return __byte_perm(__float2int_rn(low * scale.encode), __float2int_rn(high * scale.encode), 0x5410);
-      });
-    } else {
-      Types<DType::kBFloat16, DType::kFloat16>::Choose(call.out_dtype, [&](auto dtype) {
-        round([](float low, float high) {
-          return PackPair<decltype(dtype)::value>(NanIfInfinite(low), NanIfInfinite(high));
-        });
-      });
-    }
-    StorePairs(to + 2 * corner.channel, channels, pairs, /*aligned=*/call.out_dtype != DType::kScaledInt16);
-  }
-
-  template <int kWhich>
-  __device__ __forceinline__ void StoreFloats(float* to, int channels, float factor) const {
-#pragma unroll
-    for (int i = 0; i < kDim / 8; ++i) {
-      const float2 pair{NanIfInfinite(sums_[i][kWhich][0] * factor),
-                        NanIfInfinite(sums_[i][kWhich][1] * factor)};
-      if (8 * i < channels) reinterpret_cast<float2*>(to)[4 * i + Lane() % 4] = pair;
-    }
-  }
-
-  // A row's four lanes trade pairs until each has eight channels in a run, so that they write whole sectors.
-  static __device__ __forceinline__ void StorePairs(std::byte* to, int channels, uint32_t (&pairs)[kDim / 8],
-                                                    bool aligned) {
-#pragma unroll
-    for (int first = 0; first < kDim / 8; first += 4) {
-      uint32_t* four = pairs + first;
-#pragma unroll
-      for (int trade = 0; trade < 4; ++trade) {
-        const int bit = trade < 2 ? 1 : 2;
-        uint32_t& low = four[trade < 2 ? 2 * trade : trade - 2];
-        uint32_t& high = four[(trade < 2 ? 2 * trade : trade - 2) + bit];
-        const bool upper = (Lane() & bit) != 0;
-        const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
-        low = upper ? received : low;
-        high = upper ? high : received;
+      for (int i = 0; i < 4; i += 2) {
+        trade(pairs[i], pairs[i + 1], 1);
+        StoreIf(8 * (first + i) < target.channels - static_cast<int>(lane % 2 * 8),
+                target.to + (lane % 2 * 16 + lane % 4 / 2 * 8) + (first + i) * 16,
+                uint2{pairs[i], pairs[i + 1]});
       }
-    }
-    std::byte* own = to + Lane() % 4 * 16;
-    const int own_channels = channels - Lane() % 4 * 8;
-    if (aligned) {
-#pragma unroll
-      for (int i = 0; i < kDim / 8; i += 4) {
-        if (8 * i < own_channels)
-          StoreWhole(reinterpret_cast<uint4*>(own) + i, {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]});
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kDim / 8; i += 2) {
-        if (i / 4 * 32 < own_channels)
-          StoreWhole(reinterpret_cast<uint2*>(own) + i / 4 * 8 + i / 2 % 2, {pairs[i], pairs[i + 1]});
-      }
+    } else if constexpr (kDType != DType::kFloat32) {
+      trade(pairs[0], pairs[1], 1), trade(pairs[2], pairs[3], 1);
+      trade(pairs[0], pairs[2], 2), trade(pairs[1], pairs[3], 2);
+      StoreIf(8 * first < target.channels - static_cast<int>(lane % 4 * 8),
+              target.to + lane % 4 * 16 + first * 16, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
     }
   }
 

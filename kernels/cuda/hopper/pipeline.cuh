@@ -5,6 +5,8 @@
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
+#include <cute/arch/cluster_sm90.hpp>
+
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/ptx.cuh"
 
@@ -22,6 +24,7 @@ __device__ __forceinline__ uint32_t ChunkOffset(uint32_t rows, uint32_t row, uin
 }
 
 __device__ __forceinline__ int Group() { return Uniform(threadIdx.x / kGroupThreads); }
+__device__ __forceinline__ uint32_t GroupWarp() { return Warp() % kGroupWarps; }
 
 // A lane of a warpgroup holds two rows of a product, and columns 2(l % 4) and 2(l % 4) + 1 of every eight.
 __device__ __forceinline__ int GroupRow(int which) {
@@ -87,6 +90,11 @@ struct RingBarriers {
   }
   __device__ __forceinline__ void AwaitFull(uint32_t step) { full[step % kStages].wait(step / kStages % 2); }
 
+  // Asking takes a while even if it is full, so this lets a warp ask sooner than it has to know.
+  __device__ __forceinline__ bool IsFull(uint32_t step) {
+    return !kForRacecheck && full[step % kStages].test_wait(step / kStages % 2);
+  }
+
   // After ordinary stores, which the tensor cores see only through a fence.
   __device__ __forceinline__ void Publish(uint32_t step) {
     cutlass::arch::fence_view_async_shared();
@@ -95,12 +103,12 @@ struct RingBarriers {
 
   __device__ __forceinline__ void Arrive(uint32_t step) {
     __syncwarp();
-    if (kForRacecheck || Lane() == 0) full[step % kStages].arrive();
+    if (kForRacecheck || cute::elect_one_sync() != 0) full[step % kStages].arrive();
   }
 
   __device__ __forceinline__ void Release(uint32_t step) {
     __syncwarp();
-    if (kForRacecheck || Lane() == 0) empty[step % kStages].arrive();
+    if (kForRacecheck || cute::elect_one_sync() != 0) empty[step % kStages].arrive();
   }
 
   cutlass::arch::ClusterTransactionBarrier full[kStages];

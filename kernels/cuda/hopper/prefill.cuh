@@ -39,31 +39,28 @@ class PrefillConsumer {
  private:
   static constexpr int kTurnBarriers = 1;
   static constexpr int kGroupBarriers = kTurnBarriers + Config::kConsumers;
-  static constexpr int kFewSteps = 8;  // With fewer, looking at the scores costs less than at the queries.
+
+  // Up to this many, looking at the scores costs less than at the queries.
+  static constexpr int kFewSteps = 3;
+
+  // Values are added in halves, so that the first half of the next weights can be written sooner.
+  static constexpr int kParts = Config::kTight ? 1 : 2;
+
   using RowSoftmax = Softmax<Config::kStepTiles>;
+  using Terms = typename RowSoftmax::Terms;
   using RowOutput = Output<Config::kValueDim, Config::kStepTiles>;
 
   // The item's first scores are there, and so are the next item's on return. Both have factors from
   // Queries::Finish().
   __device__ __forceinline__ float2 AttendItem(float2 query_factors) {
     const int steps = StepsOf<Config::kStepTiles>(cursor_.tiles());
-    RowSoftmax softmax(params_, cursor_, rank_ * kGroupRows, query_factors);
-    RowOutput output(params_);
     // Products of codes are finite. An expanding kernel may also be given keys in float16.
-    wary_ = Uniform<int>(Config::kKeyFactors ? IsHalf(params_.pool.shape.key_dtype)
-                                             : steps < kFewSteps || queries_.MayOverflow());
-    Weigh<0>(softmax, output, steps == 1);
-    ++index_;
-#pragma unroll 1
-    for (int step = 1; step < steps; ++step, ++index_) {
-      shared_.key_barriers.AwaitFull(index_);
-      Meet(kTurnBarriers + rank_, 2);
-      Score();
-      AddValues(output);
-      PassTurn();
-      Weigh<1>(softmax, output, step + 1 == steps);
-      output.Promote(softmax.levels(), step);
-    }
+    const bool wary = Config::kKeyFactors ? IsHalf(params_.pool.shape.key_dtype)
+                                          : steps <= kFewSteps || queries_.MayOverflow();
+    RowSoftmax softmax(params_, cursor_, rank_ * kGroupRows, query_factors, wary);
+    RowOutput output(params_);
+    AttendSteps(softmax, output, steps);
+    shared_.value_barriers.AwaitFull(index_ - 1);
     AddValues(output);
     // After the last item these scores are of nothing, but a product that may not start would stall the
     // others.
@@ -71,54 +68,87 @@ class PrefillConsumer {
     if (!cursor_.last()) shared_.key_barriers.AwaitFull(index_);
     Score();
     AwaitValues<1>(output);
-    output.Store(cursor_.item(), {rank_ * kGroupRows, 0}, softmax.levels(), softmax.RowSums(),
+    output.Store(cursor_, {rank_ * kGroupRows, 0}, softmax.levels(), softmax.RowSums(),
                  [](uint32_t largest, int) { return largest; });
     AwaitProducts<0>(scores_);
     return query_factors;
   }
+
+  // From the item's first products to its last weights.
+  __device__ __forceinline__ void AttendSteps(RowSoftmax& softmax, RowOutput& output, int steps) {
+    Terms terms = softmax.Read(label().step, label().key_factors(), label().value_factors());
+    Prepare(softmax, terms, steps == 1);
+    softmax.template Add<Config::kValueType>(scores_, terms, label().value_factors(), nullptr, weights_,
+                                             [](float2) {});
+#pragma unroll 1
+    for (int step = 0;;) {
+      // Most steps stay in this loop, which is short because every jump costs a lone warp dearly.
+#pragma unroll 1
+      do {
+        ++index_;
+        if (++step == steps) return;
+        terms = Advance(softmax, output, step + 1 == steps);
+        if (RowOutput::MayPromote(step) | !softmax.MayKeepLevels(terms)) {
+          if constexpr (!Config::kTight) AwaitValues<0>(output);
+          break;
+        }
+      } while (softmax.template TryAdd<Config::kValueType>(
+          scores_, terms, nullptr, weights_, [&](int eighth) { AwaitWeights(output, eighth); }));
+      softmax.template Add<Config::kValueType>(scores_, terms, label().value_factors(), nullptr, weights_,
+                                               [&](float2 decay) { output.Rescale(decay); });
+      output.Promote(softmax.levels(), step);
+    }
+  }
+
+  // Computes and prepares the scores of a step, and adds the values of the one before.
+  __device__ __forceinline__ Terms Advance(const RowSoftmax& softmax, RowOutput& output, bool last_step) {
+    const bool has_values = shared_.value_barriers.IsFull(index_ - 1);
+    shared_.key_barriers.AwaitFull(index_);
+    Terms terms = softmax.Read(label().step, label().key_factors(), label().value_factors());
+    Meet(kTurnBarriers + rank_, 2);
+    Score();
+    if (!has_values) shared_.value_barriers.AwaitFull(index_ - 1);
+    AddValues(output, kParts);
+    PassTurn();
+    constexpr int kPending = Config::kTight ? 0 : kParts;
+    AwaitProducts<kPending>(scores_);
+    if constexpr (kPending == 0) AwaitValues<0>(output);
+    Prepare(softmax, terms, last_step);
+    return terms;
+  }
+
+  // Waits until an eighth of the weights is no longer being read.
+  __device__ __forceinline__ void AwaitWeights(RowOutput& output, int eighth) {
+    if constexpr (Config::kTight) return;
+    if (eighth == 0) AwaitProducts<1>();
+    if (eighth != Config::kTokens / 16) return;
+    KeepOrder();
+    AwaitValues<0>(output);
+  }
+
+  __device__ __forceinline__ const auto& label() const { return shared_.labels[index_ % kLabels]; }
 
   __device__ __forceinline__ void PassTurn() const {
     Signal(kTurnBarriers + (rank_ + 1 == Config::kConsumers ? 0 : rank_ + 1));
   }
 
   __device__ __forceinline__ void Score() {
-    // Wide heads have no registers to keep the queries' descriptors in.
-    const int rank = Config::kValueDim > 128 && !Config::kExpands
-                         ? Uniform<int>(SeldomThread() / kGroupThreads - 1)
-                         : rank_;
-    StartScores<Config::kKeyType, Config::kTokens, Config::kKeyPanels>(scores_, shared_.queries[rank],
-                                                                       shared_.keys[index_], /*add=*/false);
+    StartScores<Config::kKeyType, Config::kTokens, Config::kKeyPanels>(
+        scores_, Recomputed(shared_.queries[rank_], index_), shared_.keys[index_], /*add=*/false);
   }
 
-  // `kPending` is 1 if the values of the step before are being added.
-  template <int kPending>
-  __device__ __forceinline__ void Weigh(RowSoftmax& softmax, RowOutput& output, bool last_step) {
-    const auto& label = shared_.labels[index_ % kLabels];
-    const auto terms = softmax.Read(label.step, label.key_factors(), label.value_factors());
-    AwaitProducts<kPending>(scores_);
+  // Once the step's products are there.
+  __device__ __forceinline__ void Prepare(const RowSoftmax& softmax, Terms& terms, bool last_step) {
     shared_.key_barriers.Release(index_);
-    // Three consumers have too few registers to do what follows while the weights are in use.
-    constexpr bool kTight = Config::kConsumers > 2;
-    if constexpr (kPending > 0 && kTight) AwaitValues<0>(output);
+    if (!last_step & terms.usual) return;
     if (last_step && !cursor_.last()) queries_.Start(cursor_.next_item());
-    if constexpr (kPending > 0) {
-      bool spoilt = false;
-      if (wary_ != 0) spoilt = softmax.Overflowed(scores_);
-      if (terms.usual && label.step.masked != 0) softmax.ApplyMask(scores_, label.step);
-      if constexpr (!kTight) AwaitValues<0>(output);
-      if (terms.usual && softmax.template TryAdd<Config::kValueType>(scores_, terms, spoilt, weights_))
-        return;
-    }
-    const float2 decay = softmax.Add(scores_, terms, label.step, label.key_factors(), label.value_factors());
-    RoundWeights<Config::kValueType>(scores_, weights_);
-    if constexpr (kPending > 0) output.Rescale(decay);
+    softmax.Prepare(scores_, terms, label().step, label().key_factors(), label().value_factors());
   }
 
   // Those of the step before.
-  __device__ __forceinline__ void AddValues(RowOutput& output) {
-    shared_.value_barriers.AwaitFull(index_ - 1);
+  __device__ __forceinline__ void AddValues(RowOutput& output, int parts = 1) {
     StartValues<Config::kValueType, Config::kTokens, Config::kValueDim>(output.sums(), weights_,
-                                                                        shared_.values[index_ - 1]);
+                                                                        shared_.values[index_ - 1], parts);
   }
 
   template <int kPending>
@@ -133,7 +163,6 @@ class PrefillConsumer {
   ItemCursor cursor_;
   const typename Config::GroupQueries queries_;
   uint32_t index_ = 0;  // Of the step, among all the worker's.
-  int wary_;            // Whether the item's products may overflow.
   Sums<Config::kTokens> scores_;
   Pairs<Config::kTokens> weights_;
 };

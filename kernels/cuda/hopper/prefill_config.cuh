@@ -36,8 +36,11 @@ struct PrefillConfig {
   // Small heads spend their time in the softmax, which a third consumer helps to hide.
   static constexpr int kConsumers = kValueDim == 64 && !kExpands ? 3 : 2;
   static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
-  static constexpr int kProducerRegisters = kExpands ? 104 : (kConsumers == 3 ? 32 : 24);
-  static constexpr int kConsumerRegisters = kExpands ? 200 : (kConsumers == 3 ? 160 : 240);
+  static constexpr int kProducerRegisters = kExpands ? 88 : (kConsumers == 3 ? 32 : 24);
+  static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
+
+  // Whether a consumer has too few registers to prepare scores while its weights are in use.
+  static constexpr bool kTight = kConsumers > 2 || (kExpands && kValueDim > 128);
 
   static constexpr int kStepTiles = kValueDim > 128 || (kExpands && kKeyPanels > 2) ? 1 : 2;
   static constexpr int kTokens = kStepTiles * kPageTokens;
@@ -49,18 +52,8 @@ struct PrefillConfig {
   static constexpr int kRawValueStages = kKeyFeed == Feed::kExpanded ? 1 : 2;
 
   struct Label {
-    __device__ __forceinline__ auto key_factors() const {
-      if constexpr (kKeyFactors)
-        return &keys;
-      else
-        return nullptr;
-    }
-    __device__ __forceinline__ auto value_factors() const {
-      if constexpr (kValueFactors)
-        return &values;
-      else
-        return nullptr;
-    }
+    __device__ __forceinline__ auto key_factors() const { return FactorsIf<kKeyFactors>(keys); }
+    __device__ __forceinline__ auto value_factors() const { return FactorsIf<kValueFactors>(values); }
 
     Step<kStepTiles> step;
     Factors<kStepTiles> keys;

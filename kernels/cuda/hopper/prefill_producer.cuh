@@ -9,11 +9,17 @@ template <class Config>
 __device__ __forceinline__ void ProduceByTma(const AttendParams& params, typename Config::Shared& shared) {
   // One warp for each ring, so that neither waits for the other's buffers.
   const uint32_t plane = Uniform(Warp());
-  if (plane > PoolLayout::kValues) return;
+  if (plane > PoolLayout::kValues) {
+    // The previous kernel may still be writing these pages, but the L2 cache is coherent.
+    if (plane == kGroupWarps - 1)
+      PlanCursor(params).Prefetch(0, Lane() < Config::kStepTiles ? static_cast<int>(Lane()) : -1);
+    return;
+  }
   StepCursor<Config::kStepTiles> cursor(params);
-  AwaitPreviousKernel();
   for (uint32_t index = 0; cursor.Next(); ++index) {
     const auto step = cursor.step();
+    AcquireMaps(params, step, index, plane);
+    if (index == 0) AwaitPreviousKernel();
     if (plane == PoolLayout::kKeys) {
       shared.key_barriers.AwaitEmpty(index);
       if (Lane() == 0) shared.labels[index % kLabels].step = step;
@@ -127,6 +133,7 @@ class ExpandingProducer {
     }
     barriers.AwaitEmpty(index);
     if (warp_ == 0) {
+      AcquireMaps(params_, Label(index).step, index, plane);
       Copy(params_, Label(index).step, index, plane, 0, buffers, barriers);
     } else {
       barriers.Arrive(index);

@@ -24,18 +24,14 @@ class Queries {
     const std::byte* from[] = {params_.Query(item, min(rows[0], item.block.rows - 1)),
                                params_.Query(item, min(rows[1], item.block.rows - 1))};
     if (!Widens() && params_.query_bytes() == kChunks * 16) {
+      for (const std::byte*& row : from) row += SeldomThread() % 4 * 16;
 #pragma unroll
-      for (int i = 0; i < 2 * kChunks; i += 4) {
-        const int which = i / kChunks;
-        const uint32_t to =
-            (At(0, Lane() % 4) ^ i % 8 * 16) + (i % kChunks / 8 * kGroupRows + which * 8) * kPanelRowBytes;
-        CopyAsync(to, from[which] + Lane() % 4 * 16 + i % kChunks * 16, true);
-      }
+      for (int i = 0; i < kChunks / 2; ++i) CopyAsync(OwnAt(i % 2, i / 2), from[i % 2] + i / 2 * 64, true);
       return CommitCopies();
     }
 #pragma unroll 1
     for (int i = 0; i < kChunks; i += 4) {
-      const int chunk = i + Lane() % 4;
+      const int chunk = i + SeldomThread() % 4;
       const int offset = Offset(chunk);
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
@@ -55,8 +51,7 @@ class Queries {
     AwaitCopies<0>();
     float2 factors{1, 1};
     if (Widens()) {
-      Rewrite(0, WidenChunk());
-      Rewrite(1, WidenChunk());
+      Widen();
     } else if (kOperand == DType::kFloat16 && params_.pool.shape.dtype == DType::kBFloat16) {
       factors = {FitToFloat16(0), FitToFloat16(1)};
     }
@@ -76,13 +71,6 @@ class Queries {
  private:
   static constexpr int kChunks = kPanels * 8;
 
-  struct WidenChunk {
-    __device__ __forceinline__ uint32_t operator()(uint4 chunk, int index) const {
-      const float2 pair = WidenCodes((index < 2 ? chunk.x : chunk.y) >> index % 2 * 16);
-      return PackPair(kOperand, pair.x, pair.y);
-    }
-  };
-
   __device__ __forceinline__ bool Widens() const { return IsHalf(kOperand) && params_.float8_queries; }
 
   __device__ __forceinline__ uint32_t At(int which, int chunk) const {
@@ -98,33 +86,56 @@ class Queries {
     return offset < (in_latent ? shape.value_dim : shape.head_dim) * ElementBits(kOperand) / 8 ? offset : -1;
   }
 
-  // Replaces word i of each of the lane's chunks with convert(chunk, i).
-  template <class Convert>
-  __device__ __forceinline__ void Rewrite(int which, Convert convert) const {
-#pragma unroll 1
-    for (int i = 0; i < kChunks; i += 4) {
-      uint4& place = SharedAt<uint4>(At(which, i + Lane() % 4));
-      const uint4 chunk = place;
-      place = {convert(chunk, 0), convert(chunk, 1), convert(chunk, 2), convert(chunk, 3)};
-    }
+  // That of the lane's chunk `index`, in one instruction.
+  __device__ __forceinline__ uint32_t OwnAt(uint32_t which, uint32_t index) const {
+    return (At(0, SeldomThread() % 4) ^ index % 2 * 64) +
+           (index / 2 * kGroupRows + which * 8) * kPanelRowBytes;
   }
 
   // Of the lane's chunks of a bfloat16 row.
   __device__ __forceinline__ float OwnLargest(int which) const {
-    float largest = 0;
+    uint4 top = {};
 #pragma unroll 4
-    for (int i = 0; i < kChunks; i += 4)
-      largest = fmaxf(largest, LargestPower(DType::kBFloat16, SharedAt<uint4>(At(which, i + Lane() % 4))));
-    return largest;
+    for (int i = 0; i < kChunks / 4; ++i) {
+      const uint4 chunk = SharedAt<uint4>(OwnAt(which, i));
+      top.x = __vimax3_u16x2(top.x, chunk.x & 0x7F807F80, chunk.y & 0x7F807F80);
+      top.y = __vimax3_u16x2(top.y, chunk.z & 0x7F807F80, chunk.w & 0x7F807F80);
+    }
+    return LargestPower(DType::kBFloat16, top);
+  }
+
+  __device__ __forceinline__ void Widen() const {
+    const auto widen = [](uint32_t codes) {
+      const float2 pair = WidenCodes(codes);
+      return PackPair(kOperand, pair.x, pair.y);
+    };
+#pragma unroll 1
+    for (int i = 0; i < kChunks / 2; ++i) {
+      uint4& place = SharedAt<uint4>(OwnAt(i % 2, i / 2));
+      const uint4 chunk = place;
+      place = {widen(chunk.x), widen(chunk.x >> 16), widen(chunk.y), widen(chunk.y >> 16)};
+    }
   }
 
   __device__ __forceinline__ float FitToFloat16(int which) const {
     const float largest = ReduceLanes<1, 4>(OwnLargest(which), Max());
     const Float16Fit fit(__float_as_uint(largest));
-    Rewrite(which, [&](uint4 chunk, int index) {
-      const float2 pair = WidenPair(DType::kBFloat16, reinterpret_cast<const uint32_t*>(&chunk)[index]);
+    const auto narrow = [&](uint32_t word) {
+      const float2 pair = WidenPair(DType::kBFloat16, word);
       return PackPair<DType::kFloat16>(pair.x * fit.factor, pair.y * fit.factor);
-    });
+    };
+    constexpr int kAtOnce = kPanels % 2 == 0 ? 4 : 2;
+#pragma unroll 1
+    for (int first = 0; first < kChunks / 4; first += kAtOnce) {
+      uint4 chunks[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) chunks[i] = SharedAt<uint4>(OwnAt(which, first + i));
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        SharedAt<uint4>(OwnAt(which, first + i)) = {narrow(chunks[i].x), narrow(chunks[i].y),
+                                                    narrow(chunks[i].z), narrow(chunks[i].w)};
+      }
+    }
     return fit.inverse + largest * 0;  // NaN if the row holds an infinity.
   }
 

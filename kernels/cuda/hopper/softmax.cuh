@@ -39,18 +39,29 @@ struct Levels {
   float2 rows{kEmpty, kEmpty};
 };
 
+// Once a row has seen some keys, a score far above all of theirs is rare. So the usual step keeps the levels,
+// which spares it the search for the highest score and the rescaling, and only checks that its weights stayed
+// small. A value's factor joins its score, so that probability times factor is what has to fit 16 bits.
+//
+// A step is Read(), then Prepare() unless it is usual, then TryAdd() or Add(). `keys`, `values` and `gains`
+// point to Factors, or are nullptr. Gains are values' factors that simply multiply the weights.
 template <int kStepTiles>
 class Softmax {
  public:
   static constexpr int kTokens = kStepTiles * kPageTokens;
 
   // The warpgroup's rows start at `first_row` of the block. `query_factors` are from Queries::Finish().
+  // Unless `wary`, products can overflow only if those of the first step do.
   __device__ __forceinline__ Softmax(const AttendParams& params, const ItemCursor& cursor, int first_row,
-                                     float2 query_factors)
+                                     float2 query_factors, bool wary)
       : params_(params), cursor_(cursor), first_row_(first_row) {
     const RowBlock block = cursor_.item().block;
     scales_[0] = RuleOf(block, 0).scale * query_factors.x;
     scales_[1] = RuleOf(block, 1).scale * query_factors.y;
+    const CallIo& call = params.calls[block.call];
+    const bool ruled = call.ModifiesScores() | !(scales_[0] > 0) | !(scales_[1] > 0);
+    cares_ = Uniform(kUnsettled | (wary ? kWary : 0) | (__any_sync(kAllLanes, ruled) ? kRuled : 0) |
+                     (call.alibi ? kBiased : 0));
   }
 
   __device__ __forceinline__ const Levels& levels() const { return levels_; }
@@ -58,155 +69,152 @@ class Softmax {
     return {ReduceLanes<1, 4>(sums_[0], Sum()), ReduceLanes<1, 4>(sums_[1], Sum())};
   }
 
-  // What a step's label says. Read it while the step's product is being computed.
+  // A step's exponents are score · slope + shift − level.
   struct Terms {
-    float key_factor;
-    float value_factor;
-    bool usual;  // Whether TryAdd() applies.
+    float slopes[2];  // NaN if the keys' factors differ.
+    float shift;
+    float share;  // Of a weight in the softmax's denominator.
+    bool uneven;  // Whether the values' factors differ. Then `shift` and `share` are void.
+    bool masked;
+    bool usual;
   };
 
-  // `keys` and `values` point to Factors, or are nullptr.
   template <class Keys, class Values>
   __device__ __forceinline__ Terms Read(const Step<kStepTiles>& step, Keys keys, Values values) const {
-    Terms terms{1, 1, usual_ == Usual::kPlain || (usual_ == Usual::kCapped && step.masked == 0)};
-    if constexpr (kHas<Keys>) terms.key_factor = keys->Common();
-    if constexpr (kHas<Values>) terms.value_factor = values->Common();
-    terms.usual &= !isnan(terms.key_factor) & !isnan(terms.value_factor);
+    Terms terms{{scales_[0], scales_[1]}, 0, 1, false, step.masked != 0, false};
+    terms.usual = (cares_ | step.masked) == 0;
+    if constexpr (kHas<Keys>) {
+      const float factor = keys->Common();
+      for (float& slope : terms.slopes) slope *= factor;
+      terms.usual &= !isnan(factor);
+    }
+    if constexpr (kHas<Values>) {
+      const float factor = values->Common();
+      terms.shift = __log2f(factor);
+      terms.share = __fdividef(1, factor);
+      terms.uneven = isnan(factor);
+      terms.usual &= !terms.uneven;
+    }
     return terms;
   }
 
-  // A product of -inf would pass for a masked key. As an integer it is the greatest, but for NaNs.
-  static __device__ __forceinline__ bool Overflowed(const Sums<kTokens>& scores) {
-    uint32_t lowest[2] = {};
-#pragma unroll
-    for (int i = 0; i < kTokens / 4; ++i)
-      lowest[i % 2] = __vimax3_u32(lowest[i % 2], __float_as_uint(scores[i / 2][i % 2][0]),
-                                   __float_as_uint(scores[i / 2][i % 2][1]));
-    return max(lowest[0], lowest[1]) >= __float_as_uint(kEmpty);
+  // Applies the mask, and whatever else the terms cannot express.
+  template <class Keys, class Values>
+  __device__ __forceinline__ void Prepare(Sums<kTokens>& scores, Terms& terms, const Step<kStepTiles>& step,
+                                          Keys keys, Values values) const {
+    // An infinite score would pass for a masked key, which is harmless only beside finite ones.
+    const float steepest = (cares_ & kUnsettled) != 0 ? 1 : FLT_MAX;
+    bool linear = ((cares_ & kRuled) == 0) & !terms.uneven;
+    for (const float slope : terms.slopes) linear &= (slope > 0) & (slope <= steepest);
+    if ((cares_ & kRuled) == 0 && (cares_ & (kWary | kUnsettled)) != 0) linear &= !Overflowed(scores);
+    if (!__all_sync(kAllLanes, linear)) ApplyRules(scores, terms, step, keys, values);
+    if (terms.masked) ApplyMask(scores, step);
   }
 
-  // Sets the products of hidden keys to -inf. Lane l works out what the warp's row l % 16 sees of tile l
-  // / 16.
-  __device__ __forceinline__ void ApplyMask(Sums<kTokens>& scores, const Step<kStepTiles>& step) const {
-    const WorkItem item = cursor_.item();
-    const int index = Lane() / 16 % kStepTiles;
-    const int row =
-        min(static_cast<int>(first_row_ + Warp() % kGroupWarps * 16 + Lane() % 16), item.block.rows - 1);
-    const Tile tile = step.tiles[index];
-    uint64_t own = 0;
-    if (index < step.count)
-      own = item.VisibleSlots(row, tile, params_.heads, params_.mask, params_.calls[item.block.call]) >>
-            tile.slots().begin;
-    uint64_t seen[kStepTiles][2];
-#pragma unroll
-    for (int i = 0; i < 2 * kStepTiles; ++i)
-      seen[i / 2][i % 2] = __shfl_sync(kAllLanes, own, i * 8 + Lane() / 4) >> Lane() % 4 * 2;
-    ForEach(scores, [&](float& score, int eighth, int which, int column) {
-      if ((seen[eighth / 8][which] >> (eighth % 8 * 8 + column) & 1) == 0) score = kEmpty;
-    });
+  __device__ __forceinline__ bool MayKeepLevels(const Terms& terms) const {
+    return ((cares_ & (kUnsettled | kBiased)) == 0) & !terms.uneven;
   }
 
-  // The usual step, after ApplyMask() if it is masked. Once a row has seen some keys, a score far above all
-  // of theirs is rare. So this keeps the levels, which spares it the search for the highest score and the
-  // rescaling, and only checks that the weights stayed small. If not, or if `spoilt` in any lane, it returns
-  // false, and Add() must do the step.
-  //
-  // A value's factor joins its score, so that probability times factor is what has to fit 16 bits.
-  template <DType kOperand>
-  __device__ __forceinline__ bool TryAdd(const Sums<kTokens>& scores, Terms terms, bool spoilt,
-                                         Pairs<kTokens>& weights) {
-    const float slopes[2] = {scales_[0] * terms.key_factor, scales_[1] * terms.key_factor};
-    const float offsets[2] = {Log2(terms.value_factor) - levels_.rows.x,
-                              Log2(terms.value_factor) - levels_.rows.y};
-    float sums[2][2];
-    const auto weigh = [&](auto exponent) {
-#pragma unroll
-      for (int i = 0; i < kTokens / 4; ++i) {
-        const int which = i % 2;
-        const float2 pair{Exp2(exponent(scores[i / 2][which][0], which)),
-                          Exp2(exponent(scores[i / 2][which][1], which))};
-        sums[which][0] = i < 2 ? pair.x : sums[which][0] + pair.x;
-        sums[which][1] = i < 2 ? pair.y : sums[which][1] + pair.y;
-        weights[i / 2][which] = PackPair<kOperand>(pair.x, pair.y);
-      }
-    };
-    if (usual_ == Usual::kPlain) {
-      weigh([&](float product, int which) { return fmaf(product, slopes[which], offsets[which]); });
-    } else {
-      const ScoreRule rule(Call(), HeadTerms(), kLog2E);
-      weigh([&](float product, int which) {
-        return rule.Capped<FastTanh>(NanIfInfinite(product * slopes[which])) + offsets[which];
-      });
-    }
-    const float row_sums[2] = {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
-    const float largest = fmaxf(fmaxf(sums[0][0], sums[0][1]), fmaxf(sums[1][0], sums[1][1]));
-    if (__any_sync(kAllLanes, spoilt | (largest > LargestHalf(DType::kFloat16)))) return false;
-#pragma unroll
-    for (int which = 0; which < 2; ++which)
-      sums_[which] = fmaf(row_sums[which], Inverse(terms.value_factor), sums_[which]);
+  // Only if MayKeepLevels(). Fails if the weights come out too large. It calls await_eighth(i) before it
+  // writes eighth i of them.
+  template <DType kOperand, class Gains, class Await>
+  __device__ __forceinline__ bool TryAdd(const Sums<kTokens>& scores, const Terms& terms, Gains gains,
+                                         Pairs<kTokens>& weights, Await await_eighth) {
+    const float offsets[2] = {terms.shift - levels_.rows.x, terms.shift - levels_.rows.y};
+    const float2 sums = Exponentiate<kOperand>(
+        scores, gains, weights,
+        [&](float score, int which) { return fmaf(score, terms.slopes[which], offsets[which]); },
+        [](int, int) { return 1.0F; }, await_eighth);
+    if (__any_sync(kAllLanes, fmaxf(sums.x, sums.y) > kMaxSum)) return false;
+    Count(sums, terms.share);
     return true;
   }
 
-  // Any step. It turns the products into weights, and returns the factors for the rows' earlier values.
-  template <class Keys, class Values>
-  __device__ __forceinline__ float2 Add(Sums<kTokens>& scores, Terms terms, const Step<kStepTiles>& step,
-                                        Keys keys, Values values) {
-    Finalize(scores, terms, step, keys, values);
-    const auto lowered = [](float top) { return fabsf(top) < kFineLevel ? top - kLift : top; };
-    const float2 decay = levels_.RaiseTo({fmaxf(levels_.rows.x, lowered(Highest<0>(scores))),
-                                          fmaxf(levels_.rows.y, lowered(Highest<1>(scores)))});
+  // Any step. If levels rise, it calls rescale() with the factors for the rows' earlier values.
+  template <DType kOperand, class Values, class Gains, class Rescale>
+  __device__ __forceinline__ void Add(Sums<kTokens>& scores, const Terms& terms, Values values, Gains gains,
+                                      Pairs<kTokens>& weights, Rescale rescale) {
+    ForEach(scores, [&](float& score, int, int which, int) {
+      score = fmaf(score, terms.slopes[which], terms.shift);
+    });
+    const float2 before = levels_.rows;
+    const float2 decay =
+        levels_.RaiseTo({Raised(before.x, Highest<0>(scores)), Raised(before.y, Highest<1>(scores))});
     sums_[0] *= decay.x;
     sums_[1] *= decay.y;
-    const bool suits = (fabsf(levels_.rows.x) < kFineLevel) & (fabsf(levels_.rows.y) < kFineLevel) &
-                       (scales_[0] > 0) & (scales_[1] > 0);
-    usual_ = Call().softcap > 0 ? Usual::kCapped : Usual::kPlain;
-    if (!__all_sync(kAllLanes, suits) || Call().alibi) usual_ = Usual::kNever;
-    ForEach(scores, [&](float& score, int, int which, int) {
-      score = Exp2(score - ZeroIfEmpty(which == 0 ? levels_.rows.x : levels_.rows.y));
-    });
-    if (!kHas<Values> || !isnan(terms.value_factor)) {
-      AddWeights(scores, Inverse(terms.value_factor), [](int, int) { return 1.0F; });
+    if (__any_sync(kAllLanes,
+                   ((decay.x != 1) & (before.x != kEmpty)) | ((decay.y != 1) & (before.y != kEmpty))))
+      rescale(decay);
+    const bool fine = (fabsf(levels_.rows.x) < kFineLevel) & (fabsf(levels_.rows.y) < kFineLevel);
+    cares_ = __all_sync(kAllLanes, fine) ? cares_ & ~kUnsettled : cares_ | kUnsettled;
+
+    const float levels[2] = {ZeroIfEmpty(levels_.rows.x), ZeroIfEmpty(levels_.rows.y)};
+    const auto exponent = [&](float score, int which) { return score - levels[which]; };
+    if (!terms.uneven) {
+      Count(Exponentiate<kOperand>(
+                scores, gains, weights, exponent, [](int, int) { return 1.0F; }, [](int) {}),
+            terms.share);
     } else if constexpr (kHas<Values>) {
       // A masked token's factor may be NaN, which fmaxf() drops.
-      AddWeights(scores, 1, [&](int eighth, int column) {
-        return Inverse(fmaxf(values->Of(eighth, column), 0x1p-100F));
-      });
+      const auto share = [&](int eighth, int column) {
+        return __fdividef(1, fmaxf(values->Of(eighth, column), 0x1p-100F));
+      };
+      Count(Exponentiate<kOperand>(scores, gains, weights, exponent, share, [](int) {}), 1);
     }
-    return decay;
   }
 
  private:
-  // How TryAdd() does a step, if the levels and the call suit it at all.
-  enum class Usual : int32_t { kNever, kPlain, kCapped };  // NOLINT(performance-enum-size)
+  // Why a warp's steps may not be usual.
+  static constexpr uint32_t kWary = 1;
+  static constexpr uint32_t kRuled = 2;      // Scores are more than products times a positive scale.
+  static constexpr uint32_t kBiased = 4;     // By ALiBi, so that they keep rising.
+  static constexpr uint32_t kUnsettled = 8;  // A level is empty, or not fine.
 
   // A larger level is too coarse for a fused multiply-add to cancel it.
   static constexpr float kFineLevel = 0x1p20F;
 
-  // These fold away for a constant 1.
-  static __device__ __forceinline__ float Log2(float factor) { return factor == 1 ? 0 : __log2f(factor); }
-  static __device__ __forceinline__ float Inverse(float factor) {
-    return factor == 1 ? 1 : __fdividef(1, factor);
-  }
+  // Of a lane's weights in one row and step. 32 equal ones reach 2^16; one that made up all of it would
+  // saturate in float16, but by no more than two roundings.
+  static constexpr float kMaxSum = 0x1p16F + 32;
 
-  __device__ __forceinline__ const CallIo& Call() const {
-    return params_.calls[cursor_.Field(offsetof(RowBlock, call))];
-  }
-
-  // A weight counts in the softmax's denominator `share` times column_share(eighth, column).
-  template <class ColumnShare>
-  __device__ __forceinline__ void AddWeights(Sums<kTokens>& weights, float share, ColumnShare column_share) {
-    float sums[2][2] = {};
-    ForEach(weights, [&](float& weight, int eighth, int which, int column) {
-      sums[which][column] += weight * column_share(eighth, column);
-    });
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      sums_[which] = fmaf(sums[which][0] + sums[which][1], share, sums_[which]);
-    }
-  }
+  // A level stays while no exponent is this much above kLift.
+  static constexpr float kSlack = 4;
 
   template <class FactorsOrNull>
   static constexpr bool kHas = !std::is_null_pointer_v<FactorsOrNull>;
+
+  // Returns the sums of the lane's weights, each times share(eighth, column), for each row.
+  template <DType kOperand, class Gains, class Exponent, class Share, class Await>
+  static __device__ __forceinline__ float2 Exponentiate(const Sums<kTokens>& scores, Gains gains,
+                                                        Pairs<kTokens>& weights, Exponent exponent,
+                                                        Share share, Await await_eighth) {
+    float sums[2];
+#pragma unroll
+    for (int i = 0; i < kTokens / 4; ++i) {
+      const int which = i % 2;
+      float pair[2];
+#pragma unroll
+      for (int column = 0; column < 2; ++column) {
+        pair[column] = Exp2(exponent(scores[i / 2][which][column], which));
+        const float part = pair[column] * share(i / 2, column);
+        sums[which] = i < 2 && column == 0 ? part : sums[which] + part;
+        if constexpr (kHas<Gains>) pair[column] *= gains->Gain(i / 2, column);
+      }
+      if (which == 0) await_eighth(i / 2);
+      weights[i / 2][which] = PackPair<kOperand>(pair[0], pair[1]);
+    }
+    return {sums[0], sums[1]};
+  }
+
+  __device__ __forceinline__ void Count(float2 sums, float share) {
+    sums_[0] = fmaf(sums.x, share, sums_[0]);
+    sums_[1] = fmaf(sums.y, share, sums_[1]);
+  }
+
+  static __device__ __forceinline__ float Raised(float level, float highest) {
+    const float lowered = fabsf(highest) < kFineLevel ? highest - kLift : highest;
+    return lowered > level + kSlack ? lowered : level;
+  }
 
   template <int kWhich>
   static __device__ __forceinline__ float Highest(const Sums<kTokens>& scores) {
@@ -217,6 +225,44 @@ class Softmax {
     return ReduceLanes<1, 4>(fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])), Max());
   }
 
+  // A product of -inf would pass for a masked key. As an integer it is the greatest, but for NaNs.
+  static __device__ __forceinline__ bool Overflowed(const Sums<kTokens>& scores) {
+    uint32_t lowest[4] = {};
+#pragma unroll
+    for (int i = 0; i < kTokens / 4; ++i)
+      lowest[i % 4] = __vimax3_u32(lowest[i % 4], __float_as_uint(scores[i / 2][i % 2][0]),
+                                   __float_as_uint(scores[i / 2][i % 2][1]));
+    return max(__vimax3_u32(lowest[0], lowest[1], lowest[2]), lowest[3]) >= __float_as_uint(kEmpty);
+  }
+
+  // Sets the scores of hidden keys to -inf. Lane l works out what the warp's row l % 16 sees of tile l / 16.
+  __device__ __forceinline__ void ApplyMask(Sums<kTokens>& scores, const Step<kStepTiles>& step) const {
+    const WorkItem item = cursor_.item();
+    const uint32_t thread = SeldomThread();
+    const int index = thread / 16 % kStepTiles;
+    const int row = min(static_cast<int>(first_row_ + thread / kWarpLanes % kGroupWarps * 16 + thread % 16),
+                        item.block.rows - 1);
+    const uint64_t visible = item.VisibleSlots(row, step.tiles[index], params_.heads, params_.mask,
+                                               params_.calls[item.block.call]);
+    const uint64_t own = index < step.count ? visible >> step.tiles[index].slots().begin : 0;
+
+    // Byte e has the lane's columns of eighth e, for each tile and row. One instruction tests a whole byte.
+    uint64_t seen = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kStepTiles; ++i) {
+      const uint64_t bits = __shfl_sync(kAllLanes, own, i * 8 + thread % kWarpLanes / 4) >> thread % 4 * 2;
+      seen |= (bits & 0x0303030303030303) << 2 * i;
+    }
+    uint32_t words[2] = {static_cast<uint32_t>(seen), static_cast<uint32_t>(seen >> 32)};
+    asm("" : "+r"(words[0]), "+r"(words[1]));  // Or the compiler takes the bytes apart again.
+#pragma unroll
+    for (int bit = 0; bit < 64; ++bit) {
+      const int tile = bit / 4 % 2;
+      if (tile < kStepTiles && (words[bit / 32] & 1U << bit % 32) == 0)
+        scores[tile * 8 + bit / 8][bit / 2 % 2][bit % 2] = kEmpty;
+    }
+  }
+
   // Registers are too scarce to keep it.
   __device__ __forceinline__ ScoreRule RuleOf(const RowBlock& block, int which) const {
     const CallIo& call = params_.calls[block.call];
@@ -224,45 +270,46 @@ class Softmax {
             kLog2E};
   }
 
-  // Applies the factors, the rule and the mask.
+  // Turns the products into scores, with NaN for those that overflow.
   template <class Keys, class Values>
-  __device__ __forceinline__ void Finalize(Sums<kTokens>& scores, Terms terms, const Step<kStepTiles>& step,
-                                           Keys keys, Values values) const {
+  __device__ __forceinline__ void ApplyRules(Sums<kTokens>& scores, Terms& terms,
+                                             const Step<kStepTiles>& step, Keys keys, Values values) const {
     if constexpr (kHas<Keys>) {
-      if (isnan(terms.key_factor)) {
+      if (isnan(keys->Common())) {
         ForEach(scores,
                 [&](float& score, int eighth, int, int column) { score *= keys->Of(eighth, column); });
-        terms.key_factor = 1;
+        terms.slopes[0] = scales_[0], terms.slopes[1] = scales_[1];
       }
     }
-    ForEach(scores, [&](float& score, int, int which, int) {
-      score = NanIfInfinite(score * (scales_[which] * terms.key_factor));
-    });
-    const CallIo& call = Call();
+    ForEach(scores,
+            [&](float& score, int, int which, int) { score = NanIfInfinite(score * terms.slopes[which]); });
+    terms.slopes[0] = terms.slopes[1] = 1;
+    const CallIo& call = params_.calls[cursor_.Field(offsetof(RowBlock, call))];
     if (call.softcap > 0) {
       const ScoreRule rule(call, HeadTerms(), kLog2E);
       ForEach(scores, [&](float& score, int, int, int) { score = rule.Capped<FastTanh>(score); });
     }
-    if (call.alibi) AddAlibi(scores, step);
+    if ((cares_ & kBiased) != 0) AddAlibi(scores, step);
     if constexpr (kHas<Values>) {
-      if (isnan(terms.value_factor)) {
-        ForEach(scores, [&](float& score, int eighth, int, int column) {
-          score += __log2f(values->Of(eighth, column));
-        });
-      } else if (terms.value_factor != 1) {
-        ForEach(scores, [&](float& score, int, int, int) { score += __log2f(terms.value_factor); });
-      }
+      if (!terms.uneven) return;
+      ForEach(scores, [&](float& score, int eighth, int, int column) {
+        score += __log2f(values->Of(eighth, column));
+      });
+      terms.shift = 0;
     }
-    if (step.masked != 0) ApplyMask(scores, step);
   }
 
   __device__ __forceinline__ void AddAlibi(Sums<kTokens>& scores, const Step<kStepTiles>& step) const {
     const RowBlock block = cursor_.item().block;
     const ScoreRule rules[] = {RuleOf(block, 0), RuleOf(block, 1)};
+    const int positions[] = {block.Position(first_row_ + GroupRow(0), params_.heads),
+                             block.Position(first_row_ + GroupRow(1), params_.heads)};
+    const uint32_t lane = SeldomThread();
     ForEach(scores, [&](float& score, int eighth, int which, int column) {
-      const int first = block.Position(first_row_ + GroupRow(which), params_.heads) -
-                        step.tiles[eighth / 8].positions().begin - static_cast<int>(Lane() % 4 * 2);
-      score = rules[which].Biased(score, static_cast<float>(first - (eighth % 8 * 8 + column)));
+      const int first =
+          positions[which] - step.tiles[eighth / 8].positions().begin - static_cast<int>(lane % 4 * 2);
+      score =
+          rules[which].Biased(score, static_cast<float>(first) - static_cast<float>(eighth % 8 * 8 + column));
     });
   }
 
@@ -270,17 +317,9 @@ class Softmax {
   const ItemCursor& cursor_;
   const int first_row_;
   float scales_[2];
-  Usual usual_ = Usual::kNever;
+  uint32_t cares_;
   Levels levels_;
   float sums_[2] = {};  // Of this lane's columns.
 };
-
-template <DType kOperand, int kEighths>
-__device__ __forceinline__ void RoundWeights(const float (&weights)[kEighths][2][2],
-                                             uint32_t (&pairs)[kEighths][2]) {
-#pragma unroll
-  for (int i = 0; i < 2 * kEighths; ++i)
-    pairs[i / 2][i % 2] = PackPair<kOperand>(weights[i / 2][i % 2][0], weights[i / 2][i % 2][1]);
-}
 
 }  // namespace shardattn::cuda::hopper

@@ -1,7 +1,7 @@
 // The producer's walk over a worker's steps, and its copies by TMA.
 #pragma once
 
-#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_desc.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "kernels/cuda/hopper/pipeline.cuh"
@@ -26,7 +26,7 @@ struct alignas(8) Step {
 };
 
 // Consecutive slots of one head of one page.
-struct TokenRun {
+struct alignas(16) TokenRun {
   const std::byte* head;
   int first_slot;
   int count;  // May be negative.
@@ -47,13 +47,50 @@ struct alignas(16) Factors {
     return column == 0 ? pair.x : pair.y;
   }
 
+  // Each warp of a group writes its quarter.
+  __device__ __forceinline__ void Write(int token, float factor) {
+    if (Lane() < kStepTiles * kPageTokens / kGroupWarps) tokens[token] = factor;
+    const bool even = __all_sync(kAllLanes, factor == Uniform(factor));
+    if (Lane() == 0) quarters[GroupWarp()] = even ? factor : NAN;
+  }
+
   float quarters[kGroupWarps];  // The same as Common(), for each quarter of the rows.
   float tokens[kStepTiles * kPageTokens];
 };
 
+template <bool kExist, class SomeFactors>
+__device__ __forceinline__ auto FactorsIf(const SomeFactors& factors) {
+  if constexpr (kExist)
+    return &factors;
+  else
+    return nullptr;
+}
+
 // A label is written once the keys of the step three before have been released, and so its predecessor is
 // free.
 inline constexpr int kLabels = 4;
+
+// The map that copies a page's slots before `end`, and zeros from there on.
+__device__ __forceinline__ const CUtensorMap* MapOf(const AttendParams& params, int plane, int end) {
+  return params.tensor_maps + (plane * kPageTokens + end - 1);
+}
+
+// TMA may still remember another pool's map at the same address, so a warp acquires the maps of each step
+// before it copies them; that of whole pages only once.
+template <int kStepTiles>
+__device__ __forceinline__ void AcquireMaps(const AttendParams& params, const Step<kStepTiles>& step,
+                                            uint32_t index, int plane) {
+  const auto acquire = [&](int end) {
+    const CUtensorMap* map = MapOf(params, plane, end);
+    asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
+    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(map));
+  };
+  if (index == 0) acquire(kPageTokens);
+#pragma unroll
+  for (int i = 0; i < kStepTiles; ++i) {
+    if (i < step.count && step.tiles[i].slots().end < kPageTokens) acquire(step.tiles[i].slots().end);
+  }
+}
 
 // Fills a ring's empty buffer for the worker's step `index` with panels of a plane, from `first_panel` on.
 template <int kStepTiles, class Buffers>
@@ -68,7 +105,7 @@ __device__ __forceinline__ void Copy(const AttendParams& params, const Step<kSte
   for (int i = 0; i < kStepTiles; ++i) {
     const bool exists = i < step.count;
     const PositionRange slots = exists ? step.tiles[i].slots() : PositionRange{kPageTokens, kPageTokens};
-    const CUtensorMap* map = params.tensor_maps + (plane * kPageTokens + slots.end - 1);
+    const CUtensorMap* map = MapOf(params, plane, slots.end);
     const int head = exists ? step.first_head + step.tiles[i].page() * params.pool.shape.kv_heads : 0;
 #pragma unroll
     for (int panel = 0; panel < Buffers::kPanels; ++panel) {
@@ -118,13 +155,6 @@ class StepCursor {
       step.masked |= step.tiles[i].size() < kPageTokens || !unmasked_.Contains(step.tiles[i].positions());
     }
     return step;
-  }
-
-  // Keeps the L2 cache `steps` ahead of a ring that is too shallow to hide memory's latency. `index` counts
-  // the worker's steps.
-  __device__ __forceinline__ void LookAhead(uint32_t index, int steps) const {
-    const int distance = (index == 0 ? kStepTiles : steps * kStepTiles) + Lane();
-    cursor_.Prefetch(tile_, distance < (steps + 1) * kStepTiles ? distance : -1);
   }
 
   // Where the step's head of the tile's page starts.
