@@ -8,6 +8,9 @@ namespace {
 // Measured on an H100: with more rows than this to a KV head, the prefill kernel is the faster.
 constexpr int kMaxDecodeRows = 32;
 
+// A block of any size expands all of its tiles, which takes longer than reading 4-bit codes once more.
+constexpr int kQ4SpareRows = 24;
+
 AttendKernels PortableKernels(const PoolShape& shape) {
   if (shape.latent) return decode::LatentKernels();
   if (IsHalf(shape.key_dtype) != IsHalf(shape.value_dtype)) return decode::MixedKernels(shape);
@@ -40,6 +43,8 @@ AttendKernels ChooseKernels(const PoolShape& shape, bool float8_queries, bool ho
   if (!hopper) return kernels;
   std::erase_if(kernels, [](const AttendKernel& kernel) { return kernel.block_rows > kMaxDecodeRows; });
   kernels.push_back(PrefillKernel(shape, float8_queries));
+  if (shape.key_dtype == DType::kQ4 && shape.value_dtype == DType::kQ4)
+    kernels.back().spare_rows = kQ4SpareRows;
   return kernels;
 }
 

@@ -17,6 +17,9 @@ struct AttendKernel {
   // See PlanOptions.
   int min_share = 1;
   int item_cost = 1;
+
+  // An entry's last block costs less in a smaller kernel if it has no more rows than this.
+  int spare_rows = 0;
 };
 
 // By rising number of rows. An entry goes to the first that has room for all of its rows, or else to the

@@ -82,11 +82,35 @@ Status PlanCache::Make(const Batch& batch, DevicePlan& plan) {
   return absl::OkStatus();
 }
 
+// Makes entries of their own of the queries in nearly empty last blocks, if that is worth another launch.
+std::vector<BatchEntry> PlanCache::WithoutSpareRows(const std::vector<BatchEntry>& entries, int32_t group,
+                                                    const Variant& variant) const {
+  constexpr int64_t kMinTilesEach = 16;
+  const AttendKernel& kernel = variant.kernel;
+  if (kernel.spare_rows == 0 || shape_.deterministic) return entries;
+  std::vector<BatchEntry> parts;
+  int64_t spared_tiles = 0;
+  for (BatchEntry entry : entries) {
+    const int64_t whole_rows = int64_t{entry.queries.size()} * group / kernel.block_rows * kernel.block_rows;
+    const auto kept = static_cast<int32_t>(whole_rows / group);
+    const int32_t spare = entry.queries.size() - kept;
+    if (kept > 0 && spare > 0 && spare * group <= kernel.spare_rows) {
+      parts.emplace_back(entry).queries.end -= spare;
+      entry.queries.begin += kept;
+      entry.first_token += kept;
+      spared_tiles += int64_t{entry.tiles} * shape_.kv_heads;
+    }
+    parts.push_back(entry);
+  }
+  return spared_tiles >= kMinTilesEach * variant.workers ? parts : entries;
+}
+
 std::vector<Pass> PlanCache::MakePasses(const Batch& batch, std::span<const Tile> tiles) {
   const std::vector<Variant>& variants = variants_[batch.float8_queries];
   std::vector<std::vector<BatchEntry>> entries(variants.size());
-  for (const BatchEntry& entry : batch.entries) {
-    const int64_t rows = int64_t{entry.queries.size()} * (batch.query_heads / shape_.kv_heads);
+  const int32_t group = batch.query_heads / shape_.kv_heads;
+  for (const BatchEntry& entry : WithoutSpareRows(batch.entries, group, variants.back())) {
+    const int64_t rows = int64_t{entry.queries.size()} * group;
     size_t variant = 0;
     while (variant + 1 < variants.size() && variants[variant].kernel.block_rows < rows) ++variant;
     if (rows > 0) entries[variant].push_back(entry);

@@ -61,6 +61,8 @@ class PlanCache {
 
   StatusOr<Variant> Load(const AttendKernel& kernel) const;
   Status Make(const Batch& batch, DevicePlan& plan);
+  std::vector<BatchEntry> WithoutSpareRows(const std::vector<BatchEntry>& entries, int32_t group,
+                                           const Variant& variant) const;
   std::vector<Pass> MakePasses(const Batch& batch, std::span<const Tile> tiles);
   Status Upload(DevicePlan& plan);
 

@@ -179,6 +179,19 @@ TEST_P(FormatsTest, AFewQueriesOnGroupsOfSixMatchTheReference) {
   }
 }
 
+TEST_P(FormatsTest, AFewQueriesPastAWholeBlockMatchTheReference) {
+  const HostTensor& k = Random({kBf16, 1024, 2, kDim});
+  const HostTensor& v = Random(k.shape());
+  std::vector<reference::Problem> problems;
+  for (const int queries : {21, 22, 25, 26, 43})
+    problems.push_back({.q = Random({kBf16, queries, 12, kDim}).view(),
+                        .position = 1024 - queries,
+                        .k = k.view(),
+                        .v = v.view(),
+                        .scale = 0.08});
+  ExpectMatchesReference(problems, /*workers=*/2, {.key_dtype = kQ4, .value_dtype = kQ4});
+}
+
 // The sweep's draws are small, and reach the rarer kernels only now and then. Here each one that is compiled
 // has a worker go round its rings, through several items.
 TEST_P(FormatsTest, EveryKernelOfEveryPairOfFormatsAndHeadSizesIsRight) {
