@@ -33,7 +33,8 @@ def prepare(shape: Attention | Merge) -> Contest:
         raise UnsupportedError("PyTorch aligns its causal mask with the first key only")
     layers, launches = shape.rotation(bytes_per_value=2)
     q = torch.randn(count, shape.heads, shape.queries, shape.head_dim, dtype=torch.bfloat16)
-    k, v = torch.randn(2, layers, count, shape.kv_heads, length, shape.head_dim, dtype=torch.bfloat16)
+    kv = torch.randn(2, 1, count, shape.kv_heads, length, shape.head_dim, dtype=torch.bfloat16)
+    k, v = kv.repeat(1, layers, 1, 1, 1, 1)
 
     def plan(heads: int) -> Launch:
         # What scaled_dot_product_attention calls, with the LSE that it drops.

@@ -31,6 +31,12 @@ class Source {
     return {shape, rows.tokens(next_, 0).data};
   }
 
+  // These start between the rows of Take()'s, so that no query is a copy of a key.
+  TensorView TakeQueries(int tokens, int heads, int dim, DType dtype) {
+    const TensorView view = Take(tokens, heads, dim, dtype);
+    return {view.shape, static_cast<const std::byte*>(view.data) + 16};
+  }
+
  private:
   std::map<DType, HostTensor> rows_;
   int64_t next_ = 0;
@@ -43,7 +49,7 @@ struct Workload {
     for (const auto& [count, length] : sequences) {
       for (int i = 0; i < count; ++i) {
         problems.push_back(
-            {.q = source.Take(queries, heads, head_dim, float8_queries ? DType::kFloat8 : kDType),
+            {.q = source.TakeQueries(queries, heads, head_dim, float8_queries ? DType::kFloat8 : kDType),
              .position = length - queries,
              .k = source.Take(length, kv_heads, latent() ? head_dim - value_dim : head_dim),
              .v = source.Take(length, kv_heads, value_dim),
