@@ -10,6 +10,9 @@ namespace {
 // A worker takes up to this share more than its due rather than split a block, since splits need a join.
 constexpr int64_t kSlackDivisor = 24;
 
+// A share that never ends.
+constexpr int64_t kNoShare = INT64_MAX / 2;
+
 // Lists every block with the tiles that it sees. Neighbours in the list run side by side, so they share a
 // KV head, which keeps it in the cache; and the last queries, which see most, come first.
 std::vector<WorkItem> ListBlocks(const Batch& batch, std::span<const BatchEntry> entries,
@@ -148,6 +151,7 @@ class Dealer {
       seat.last_item = index;
     }
     seat.room -= Cost(item, options_);
+    plan_.longest = std::max(plan_.longest, share_ - seat.room);
     if (seat.room <= options_.item_cost && !seats_.empty()) return;
     // With blocks of one size, its place is always the last.
     const bool last = seats_.empty() || seats_.back().room >= seat.room;
@@ -176,7 +180,7 @@ size_t EntriesThatFit(const Batch& batch, std::span<const BatchEntry> entries, c
 Plan MakePlan(const Batch& batch, std::span<const BatchEntry> entries, std::span<const Tile> tiles,
               const PlanOptions& options) {
   if (options.fixed_splits) {
-    Dealer dealer(options, options.workers, /*share=*/INT64_MAX);
+    Dealer dealer(options, options.workers, kNoShare);
     for (const BatchEntry& entry : entries) {
       const int32_t part_tiles = PartTiles(batch, entry, options);
       for (const WorkItem& block : ListBlocks(batch, {&entry, 1}, tiles, options))
@@ -187,14 +191,27 @@ Plan MakePlan(const Batch& batch, std::span<const BatchEntry> entries, std::span
   std::vector<WorkItem> blocks = ListBlocks(batch, entries, tiles, options);
   EndWithShortBlocks(blocks, options.workers);
   int64_t cost = 0;
-  for (const WorkItem& block : blocks) cost += Cost(block, options);
+  int64_t dearest = 0;
+  for (const WorkItem& block : blocks) {
+    cost += Cost(block, options);
+    dearest = std::max(dearest, Cost(block, options));
+  }
   const int32_t workers = EvenWorkers(std::ssize(blocks), options.workers);
   // Each worker may pay for one more item than there are blocks: the part that it splits off.
   const int64_t share =
       std::max<int64_t>(CeilDiv<int64_t>(cost, workers), options.min_share) + options.item_cost;
-  Dealer dealer(options, workers, share);
-  for (const WorkItem& block : blocks) dealer.Deal(block);
-  return std::move(dealer).Finish();
+  const auto deal = [&](int64_t each) {
+    Dealer dealer(options, workers, each);
+    for (const WorkItem& block : blocks) dealer.Deal(block);
+    return std::move(dealer).Finish();
+  };
+  Plan split = deal(share);
+
+  // Whole blocks may be less even, and still end before the splits would be joined.
+  const int64_t joined = split.longest + options.join_cost / (2 * std::ssize(blocks) >= workers ? 1 : 3);
+  if (split.joins.empty() || dearest > joined) return split;
+  Plan whole = deal(kNoShare);
+  return std::move(whole.longest <= joined ? whole : split);
 }
 
 }  // namespace shardattn

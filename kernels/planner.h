@@ -86,6 +86,7 @@ struct Plan {
   // Worker w starts at items[w].
   std::vector<WorkItem> items;
   int32_t workers = 0;
+  int64_t longest = 0;  // The steps of the busiest, with its items' cost.
 
   // Without fixed splits, at most one for each worker, with at most two parts for each worker in all.
   std::vector<Join> joins;
@@ -101,6 +102,9 @@ struct PlanOptions {
 
   // What loading a block's queries and storing its outputs cost, in steps.
   int32_t item_cost = 1;
+
+  // What joining splits costs, in steps, when they come from all workers. That of a few is a third as much.
+  int32_t join_cost = 0;
 
   // Splits each entry as it would be split alone, so that its sums do not depend on the others.
   bool fixed_splits = false;

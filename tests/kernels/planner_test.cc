@@ -61,6 +61,21 @@ TEST(PlannerTest, SequencesThatNearlyFitAreNotSplit) {
   EXPECT_TRUE(MakePlan(batch, batch.entries, batch.tiles, kGpu).joins.empty());
 }
 
+TEST(PlannerTest, BlocksStayWholeIfTheyEndBeforeTheirSplitsWouldBeJoined) {
+  const auto plan = [](int pages, int32_t join_cost) {
+    const Batch batch = Decoding(std::vector(20, pages));
+    PlanOptions options = kGpu;
+    options.join_cost = join_cost;
+    return MakePlan(batch, batch.entries, batch.tiles, options);
+  };
+  EXPECT_FALSE(plan(6, 0).joins.empty());
+  EXPECT_FALSE(plan(60, 2).joins.empty());
+  const Plan whole = plan(6, 2);
+  EXPECT_TRUE(whole.joins.empty());
+  EXPECT_EQ(Loads(whole), std::vector(20 * 8, 6 + 1));
+  EXPECT_EQ(whole.longest, 6 + 1);
+}
+
 TEST(PlannerTest, TilesBehindTheCausalMaskAreLeftOut) {
   Batch batch = Decoding({100});
   batch.entries[0].queries = {64, 65};
