@@ -110,6 +110,9 @@ struct DeviceOptions {
 
   // GPU only: leaves out the Hopper kernels, and so runs what every other GPU does.
   bool portable = false;
+
+  // GPU only: an entry's rows alone choose its kernel, so that a small batch can reach any of them.
+  bool by_rows_alone = false;
 };
 
 // `name` is "cpu", "cuda:N", or "auto": the first GPU, or the CPU on a machine without one.

@@ -31,6 +31,10 @@ endfunction()
 shardattn_test(kernels-test SOURCES
   kernels/attention_test.cc kernels/formats_test.cc kernels/merge_test.cc kernels/planner_test.cc
   kernels/sharing_test.cc kernels/sweep_test.cc kernels/variants_test.cc)
+if(SHARDATTN_CUDA)
+  target_sources(kernels-test PRIVATE kernels/routing_test.cc)
+  target_link_libraries(kernels-test PRIVATE shardattn_cuda)
+endif()
 
 shardattn_test(core-test LIBRARIES shardattn_server_core SOURCES
   base/arena_test.cc model/pieces_test.cc server/coverage_test.cc server/device_failure_test.cc server/merge_service_test.cc

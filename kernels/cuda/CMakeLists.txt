@@ -28,7 +28,7 @@ set(fast_sources
   decode/q4_0.cu decode/q8_0.cu join.cu merge.cu stage_queries.cu)
 add_library(shardattn_cuda STATIC
   ${fast_sources} pages.cu $<TARGET_OBJECTS:shardattn_hopper>
-  catalog.cc cuda_device.cc cuda_pool.cc hopper/tensor_maps.cc mirror.cc plan_cache.cc)
+  catalog.cc cuda_device.cc cuda_pool.cc hopper/tensor_maps.cc mirror.cc plan_cache.cc routing.cc)
 set_source_files_properties(${fast_sources} PROPERTIES COMPILE_OPTIONS "${fast_math}")
 set_source_files_properties(pages.cu PROPERTIES COMPILE_OPTIONS --fmad=false)  # See kernels/formats.h.
 target_link_libraries(shardattn_cuda PUBLIC shardattn_kernels CUDA::cudart_static)

@@ -17,13 +17,14 @@ struct AttendKernel {
   // See PlanOptions.
   int min_share = 1;
   int item_cost = 1;
+  int join_cost = 2;
 
   // An entry's last block costs less in a smaller kernel if it has no more rows than this.
   int spare_rows = 0;
 };
 
-// By rising number of rows. An entry goes to the first that has room for all of its rows, or else to the
-// last.
+// By rising number of rows. As a rule, an entry goes to the first that has room for all of its rows, or else
+// to the last.
 using AttendKernels = std::vector<AttendKernel>;
 
 AttendKernels ChooseKernels(const PoolShape& shape, bool float8_queries, bool hopper);

@@ -28,7 +28,7 @@ StatusOr<Gpu> OpenGpu(int index, const DeviceOptions& options) {
                  properties.minor);
   }
   gpu.multiprocessors = properties.multiProcessorCount;
-  gpu.forced_workers = options.workers;
+  gpu.options = options;
   gpu.hopper = properties.major == 9 && !options.portable;
 
   ASSIGN_OR_RETURN(gpu.stream, CreateStream());

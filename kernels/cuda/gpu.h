@@ -6,6 +6,7 @@
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/mirror.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/device.h"
 
 namespace shardattn::cuda {
 
@@ -17,8 +18,8 @@ struct Gpu {
   int index = 0;
   std::string name;
   int multiprocessors = 0;
-  int forced_workers = 0;  // See DeviceOptions::workers.
-  bool hopper = false;     // Whether the Hopper kernels are used.
+  DeviceOptions options;
+  bool hopper = false;  // Whether the Hopper kernels are used.
 
   // One stream orders all work, so a page is never reused under a write or a read in flight.
   Stream stream;

@@ -21,13 +21,13 @@ StatusOr<PlanCache> PlanCache::Create(const Gpu& gpu, const PoolShape& shape) {
   PlanCache cache(gpu, shape);
   for (const bool float8_queries : {false, true}) {
     for (const AttendKernel& kernel : ChooseKernels(shape, float8_queries, gpu.hopper)) {
-      ASSIGN_OR_RETURN(cache.variants_[float8_queries].emplace_back(), cache.Load(kernel));
+      ASSIGN_OR_RETURN(cache.kernels_[float8_queries].emplace_back(), cache.Load(kernel));
     }
   }
   return cache;
 }
 
-StatusOr<PlanCache::Variant> PlanCache::Load(const AttendKernel& kernel) const {
+StatusOr<LoadedKernel> PlanCache::Load(const AttendKernel& kernel) const {
   const auto* function = reinterpret_cast<const void*>(kernel.function);
   RETURN_IF_ERROR(ToStatus(
       cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
@@ -41,8 +41,9 @@ StatusOr<PlanCache::Variant> PlanCache::Load(const AttendKernel& kernel) const {
   const size_t dim = std::max<size_t>(
       {Gpu::kMinScratchDim, static_cast<size_t>(shape_.head_dim), static_cast<size_t>(shape_.value_dim)});
   const auto with_scratch = static_cast<int>(gpu_.scratch_channels / (2 * kernel.block_rows * dim));
-  return Variant{kernel, std::min({full, with_scratch, gpu_.forced_workers > 0 ? gpu_.forced_workers : full}),
-                 static_cast<int64_t>(gpu_.scratch_channels / dim)};
+  return LoadedKernel{kernel,
+                      std::min({full, with_scratch, gpu_.options.workers > 0 ? gpu_.options.workers : full}),
+                      static_cast<int64_t>(gpu_.scratch_channels / dim)};
 }
 
 StatusOr<const DevicePlan*> PlanCache::Find(const Batch& batch) {
@@ -69,7 +70,7 @@ Status PlanCache::Make(const Batch& batch, DevicePlan& plan) {
   plan.batch.query_heads = 0;  // So that it matches no batch if this fails.
   image_.clear();
   Add(batch.tiles);
-  plan.cascade = FindCascade(batch, shape_, gpu_.forced_workers > 0 ? 0 : kMinSparedBytes);
+  plan.cascade = FindCascade(batch, shape_, gpu_.options.workers > 0 ? 0 : kMinSparedBytes);
   plan.passes = MakePasses(plan.cascade ? plan.cascade->rest : batch, batch.tiles);
   if (plan.cascade) {
     plan.stem_passes = MakePasses(plan.cascade->stems, batch.tiles);
@@ -82,55 +83,31 @@ Status PlanCache::Make(const Batch& batch, DevicePlan& plan) {
   return absl::OkStatus();
 }
 
-// Makes entries of their own of the queries in nearly empty last blocks, if that is worth another launch.
-std::vector<BatchEntry> PlanCache::WithoutSpareRows(const std::vector<BatchEntry>& entries, int32_t group,
-                                                    const Variant& variant) const {
-  constexpr int64_t kMinTilesEach = 16;
-  const AttendKernel& kernel = variant.kernel;
-  if (kernel.spare_rows == 0 || shape_.deterministic) return entries;
-  std::vector<BatchEntry> parts;
-  int64_t spared_tiles = 0;
-  for (BatchEntry entry : entries) {
-    const int64_t whole_rows = int64_t{entry.queries.size()} * group / kernel.block_rows * kernel.block_rows;
-    const auto kept = static_cast<int32_t>(whole_rows / group);
-    const int32_t spare = entry.queries.size() - kept;
-    if (kept > 0 && spare > 0 && spare * group <= kernel.spare_rows) {
-      parts.emplace_back(entry).queries.end -= spare;
-      entry.queries.begin += kept;
-      entry.first_token += kept;
-      spared_tiles += int64_t{entry.tiles} * shape_.kv_heads;
-    }
-    parts.push_back(entry);
-  }
-  return spared_tiles >= kMinTilesEach * variant.workers ? parts : entries;
-}
-
 std::vector<Pass> PlanCache::MakePasses(const Batch& batch, std::span<const Tile> tiles) {
-  const std::vector<Variant>& variants = variants_[batch.float8_queries];
-  std::vector<std::vector<BatchEntry>> entries(variants.size());
-  const int32_t group = batch.query_heads / shape_.kv_heads;
-  for (const BatchEntry& entry : WithoutSpareRows(batch.entries, group, variants.back())) {
-    const int64_t rows = int64_t{entry.queries.size()} * group;
-    size_t variant = 0;
-    while (variant + 1 < variants.size() && variants[variant].kernel.block_rows < rows) ++variant;
-    if (rows > 0) entries[variant].push_back(entry);
-  }
-
+  const std::vector<LoadedKernel>& kernels = kernels_[batch.float8_queries];
+  const auto entries =
+      Route(batch, shape_.kv_heads, kernels, shape_.deterministic || gpu_.options.by_rows_alone);
   std::vector<Pass> passes;
-  for (size_t i = 0; i < variants.size(); ++i) {
-    const auto [kernel, workers, scratch_rows] = variants[i];
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    const LoadedKernel& kernel = kernels[i];
     const PlanOptions options{.kv_heads = shape_.kv_heads,
                               .block_rows = kernel.block_rows,
-                              .workers = workers,
+                              .workers = kernel.workers,
                               .min_share = kernel.min_share,
                               .step_tiles = kernel.step_tiles,
                               .item_cost = kernel.item_cost,
-
+                              .join_cost = kernel.join_cost,
                               .fixed_splits = shape_.deterministic};
+    const auto few_blocks = [&](const BatchEntry& entry) {
+      return int64_t{entry.queries.size()} * batch.query_heads <=
+             int64_t{2} * kernel.block_rows * shape_.kv_heads;
+    };
     for (std::span<const BatchEntry> rest = entries[i]; !rest.empty();) {
-      const size_t count = EntriesThatFit(batch, rest, options, scratch_rows);
+      const size_t count = EntriesThatFit(batch, rest, options, kernel.scratch_rows);
       Plan work = MakePlan(batch, rest.first(count), tiles, options);
-      passes.push_back({kernel, work.workers, Add(work.items), Add(work.joins), std::move(work.joins)});
+      const bool streams = !work.joins.empty() && std::ranges::all_of(rest.first(count), few_blocks);
+      passes.push_back({kernel, work.workers, work.longest, streams, Add(work.items), Add(work.joins),
+                        std::move(work.joins)});
       rest = rest.subspan(count);
     }
   }

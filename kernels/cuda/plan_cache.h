@@ -5,8 +5,8 @@
 #include <list>
 #include <vector>
 
-#include "kernels/cuda/catalog.h"
 #include "kernels/cuda/gpu.h"
+#include "kernels/cuda/routing.h"
 
 namespace shardattn::cuda {
 
@@ -14,6 +14,8 @@ namespace shardattn::cuda {
 struct Pass {
   AttendKernel kernel;
   int workers;
+  int64_t longest;  // See Plan.
+  bool streams;     // Whether pages, which are soon done with, should leave the L2 cache before the parts.
   size_t items_offset;
   size_t joins_offset;
   std::vector<Join> joins;
@@ -51,18 +53,10 @@ class PlanCache {
   StatusOr<const DevicePlan*> Find(const Batch& batch);
 
  private:
-  struct Variant {
-    AttendKernel kernel;
-    int workers;  // Thread blocks that the GPU runs at once.
-    int64_t scratch_rows;
-  };
-
   PlanCache(const Gpu& gpu, const PoolShape& shape) : gpu_(gpu), shape_(shape) {}
 
-  StatusOr<Variant> Load(const AttendKernel& kernel) const;
+  StatusOr<LoadedKernel> Load(const AttendKernel& kernel) const;
   Status Make(const Batch& batch, DevicePlan& plan);
-  std::vector<BatchEntry> WithoutSpareRows(const std::vector<BatchEntry>& entries, int32_t group,
-                                           const Variant& variant) const;
   std::vector<Pass> MakePasses(const Batch& batch, std::span<const Tile> tiles);
   Status Upload(DevicePlan& plan);
 
@@ -72,9 +66,9 @@ class PlanCache {
 
   const Gpu& gpu_;
   const PoolShape shape_;
-  std::array<std::vector<Variant>, 2> variants_;  // For 16-bit queries, and for fp8 ones.
-  std::list<DevicePlan> plans_;                   // The most recently used first.
-  size_t capacity_ = 0;                           // Of all of them.
+  std::array<std::vector<LoadedKernel>, 2> kernels_;  // For 16-bit queries, and for fp8 ones.
+  std::list<DevicePlan> plans_;                       // The most recently used first.
+  size_t capacity_ = 0;                               // Of all of them.
   std::vector<std::byte> image_;  // A plan's arrays end to end, so that they reach the GPU in one copy.
 };
 

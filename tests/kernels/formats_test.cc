@@ -189,7 +189,8 @@ TEST_P(FormatsTest, AFewQueriesPastAWholeBlockMatchTheReference) {
                         .k = k.view(),
                         .v = v.view(),
                         .scale = 0.08});
-  ExpectMatchesReference(problems, /*workers=*/2, {.key_dtype = kQ4, .value_dtype = kQ4});
+  Rig rig(device(), options(/*workers=*/2, /*by_rows_alone=*/false));
+  ExpectMatchesReference(rig, problems, {.key_dtype = kQ4, .value_dtype = kQ4});
 }
 
 // The sweep's draws are small, and reach the rarer kernels only now and then. Here each one that is compiled
@@ -215,6 +216,28 @@ TEST_P(FormatsTest, EveryKernelOfEveryPairOfFormatsAndHeadSizesIsRight) {
           EXPECT_TRUE(batch.Compare(batch.Attend(dtype), /*queries=*/32).o.acceptable())
               << Name(q_dtype) << " on " << Name(keys) << " of " << dim << " and " << Name(values);
         }
+      }
+    }
+  }
+}
+
+TEST_P(FormatsTest, AQueryOfAnySizeIsRightAndAnInfiniteOneSpoilsOnlyItsRow) {
+  // Those of 2e-6 are all subnormal in float16.
+  for (const auto& [dtype, size] :
+       {std::pair{kFp16, 2e-6F}, {kFp16, 5e3F}, {kBf16, 1e-15F}, {kBf16, 1e15F}}) {
+    for (const int queries : {7, 70}) {
+      const HostTensor& k = Random({dtype, 100, 1, kDim});
+      const HostTensor& v = Random(k.shape());
+      for (const DType format : {dtype, kFp8, kQ8, kQ4}) {
+        SCOPED_TRACE(absl::StrCat(queries, " of ", size, " in ", Name(dtype), " on ", Name(format)));
+        HostTensor& q = Random({dtype, queries, 1, kDim}, size);
+        const reference::Problem problem{
+            .q = q.view(), .position = 100, .k = k.view(), .v = v.view(), .scale = 0.125F / size};
+        const PoolOptions pool{.dtype = dtype, .key_dtype = format, .value_dtype = format};
+        ExpectMatchesReference({problem}, 0, pool);
+        static_cast<uint16_t*>(q.mutable_view().data)[3 * kDim - 1] = dtype == kBf16 ? 0xFF80 : 0xFC00;
+        const StateTensors state = Attend({problem}, kFp32, 0, pool);
+        for (int row = 0; row < queries; ++row) EXPECT_EQ(std::isnan(state.lse.Get(row)), row == 2) << row;
       }
     }
   }

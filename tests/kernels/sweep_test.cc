@@ -153,10 +153,14 @@ class SweepTest : public KernelTest {
     return on_gpu() ? 4096 : 192;
   }
 
-  // Returns the error, in roundings. `rigs` are by their number of workers.
-  static double Check(int seed, std::map<int, Rig>& rigs) {
+  using Rigs = std::map<std::pair<int, bool>, Rig>;  // By the arguments of options().
+
+  // Returns the error, in roundings.
+  static double Check(int seed, Rigs& rigs) {
     const Draw draw(seed);
-    Rig& rig = rigs.try_emplace(draw.workers, device(), options(draw.workers)).first->second;
+    const bool by_rows_alone = draw.workers > 0 || seed % 5 < 3;
+    Rig& rig = rigs.try_emplace({draw.workers, by_rows_alone}, device(), options(draw.workers, by_rows_alone))
+                   .first->second;
     PagedBatch batch(rig, draw.problems, draw.pool);
     const PagedBatch::Errors errors = batch.Compare(batch.Attend(draw.out_dtype));
     // Where one key dominates, the exact answer is nearly a stored value and rounds at no cost. What is left
@@ -178,7 +182,7 @@ class SweepTest : public KernelTest {
 TEST_P(SweepTest, AgreesWithTheReference) {
   std::vector<double> worst(std::min(UsableCores(), 8));
   InParallel(worst.size(), [&](size_t share) {
-    std::map<int, Rig> rigs;
+    Rigs rigs;
     for (size_t seed = share; std::cmp_less(seed, Draws()); seed += worst.size())
       worst[share] = std::max(worst[share], Check(static_cast<int>(seed), rigs));
   });

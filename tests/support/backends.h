@@ -46,8 +46,8 @@ class BackendTest : public ::testing::TestWithParam<Backend> {
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 
   static const std::string& device() { return GetParam().device; }
-  static DeviceOptions options(int workers = 0) {
-    return {.workers = workers, .portable = GetParam().portable};
+  static DeviceOptions options(int workers = 0, bool by_rows_alone = true) {
+    return {.workers = workers, .portable = GetParam().portable, .by_rows_alone = by_rows_alone};
   }
   static bool on_gpu() { return device() != "cpu"; }
 };

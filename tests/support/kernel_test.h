@@ -46,6 +46,11 @@ class KernelTest : public BackendTest {
   static double ExpectMatchesReference(std::vector<reference::Problem> problems, int workers = 0,
                                        const PoolOptions& pool = {}) {
     Rig rig(device(), options(workers));
+    return ExpectMatchesReference(rig, std::move(problems), pool);
+  }
+
+  static double ExpectMatchesReference(Rig& rig, std::vector<reference::Problem> problems,
+                                       const PoolOptions& pool) {
     PagedBatch batch(rig, std::move(problems), pool);
     const PagedBatch::Errors errors = batch.Compare(batch.Attend(batch.pool().shape().dtype));
     EXPECT_TRUE(errors.o.acceptable())
