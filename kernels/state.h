@@ -24,7 +24,7 @@ SHARDATTN_HOST_DEVICE float ZeroIfEmpty(float max) { return max == kEmpty ? 0 : 
 
 // The softmax denominator of one row, sum · exp(max). A finished state with LSE x is {x, 1}.
 // A NaN in either member marks the row as spoilt, and spreads to whatever it is added to.
-struct Mass {
+struct alignas(8) Mass {
   SHARDATTN_HOST_DEVICE bool empty() const { return max == kEmpty && sum == sum; }
 
   // What to multiply values by when they move from being relative to exp(from) to relative to exp(max).
@@ -77,10 +77,10 @@ struct State {
     for (float& value : values) value *= factor;
     SHARDATTN_UNROLL
     for (const State& part : parts) {
-      if (part.mass.empty()) continue;
+      const bool empty = part.mass.empty();
       const float weight = mass.Add(part.mass);
       SHARDATTN_UNROLL
-      for (int i = 0; i < kWidth; ++i) values[i] += weight * part.values[i];
+      for (int i = 0; i < kWidth; ++i) values[i] = empty ? values[i] : values[i] + weight * part.values[i];
     }
   }
 

@@ -31,7 +31,6 @@ template <int kWidth>
 __global__ void __launch_bounds__(kThreads) JoinStems(const __grid_constant__ CascadeParams params) {
   const JoinedToken token = params.joined[blockIdx.x];
   const int head = static_cast<int>(blockIdx.y * (kThreads / kWarpLanes) + Warp());
-  const int channel = static_cast<int>(Lane()) * kWidth;
   int links[kStatesAtOnce];
   const auto load_links = [&](int first) {
 #pragma unroll
@@ -43,22 +42,21 @@ __global__ void __launch_bounds__(kThreads) JoinStems(const __grid_constant__ Ca
   AwaitPreviousKernel();
   if (head >= params.heads) return;
 
+  const RowShare<kWidth> share(threadIdx.x, params.dim);
   State<kWidth> state{};
   for (int first = 0; first < token.links; first += kStatesAtOnce) {
     if (first > 0) load_links(first);
-    State<kWidth> parts[kStatesAtOnce];
-#pragma unroll
-    for (int i = 0; i < kStatesAtOnce; ++i) {
+    // `links` repeats the last already, so that no register is chosen at run time.
+    share.template Add<kStatesAtOnce>(state, kStatesAtOnce, [&](int i) {
       const int row = links[i] * params.heads + head;
-      parts[i] = LoadState<kWidth>({params.memory.lse[row], 1},
-                                   params.memory.values + (row * params.dim + channel), channel < params.dim);
-      if (first + i >= token.links) parts[i].mass = {};
-    }
-    state.Add(parts);
+      return Part{{first + i < token.links ? params.memory.lse[row] : kEmpty, 1},
+                  params.memory.values + row * params.dim};
+    });
   }
   // The sink is in the token's own state.
-  FinishRow(state, kEmpty, params.calls[token.to.call], int64_t{token.to.token} * params.heads + head,
-            params.dim);
+  share.Finish(
+      state, kEmpty,
+      {params.calls[token.to.call], static_cast<size_t>(token.to.token) * params.heads + head, params.dim});
 }
 
 }  // namespace

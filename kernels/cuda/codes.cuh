@@ -83,25 +83,52 @@ __device__ __forceinline__ uint32_t PackPair(DType dtype, float low, float high)
                                   : PackPair<DType::kBFloat16>(low, high);
 }
 
-// The largest magnitude among eight 16-bit values, rounded down to a power of two. A NaN counts as infinite.
-__device__ __forceinline__ float LargestPower(DType dtype, uint4 words) {
-  const uint32_t exponents = dtype == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80;
-  const uint32_t top = __vmaxu2(__vmaxu2(words.x & exponents, words.y & exponents),
-                                __vmaxu2(words.z & exponents, words.w & exponents));
-  return WidenPair(dtype, max(top, top << 16)).y;
-}
+// The largest magnitude among the 16-bit values that it is given, rounded down to a power of two. A NaN
+// counts as infinite, and what is below the smallest normal number as that.
+class LargestPower {
+ public:
+  __device__ __forceinline__ explicit LargestPower(DType dtype) : dtype_(dtype) {
+    tops_.x = dtype == DType::kFloat16 ? 0x0400 : 0x0080;
+  }
+
+  __device__ __forceinline__ LargestPower& Add(uint4 words) {
+    const uint32_t exponents = dtype_ == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80;
+    tops_.x = __vimax3_u16x2(tops_.x, words.x & exponents, words.y & exponents);
+    tops_.y = __vimax3_u16x2(tops_.y, words.z & exponents, words.w & exponents);
+    return *this;
+  }
+
+  __device__ __forceinline__ float value() const {
+    const uint32_t top = __vmaxu2(tops_.x, tops_.y);
+    return WidenPair(dtype_, max(top, top << 16)).y;
+  }
+
+ private:
+  const DType dtype_;
+  uint2 tops_ = {};
+};
 
 // Two fp8 codes of a caller's, NaN included.
 __device__ __forceinline__ float2 WidenCodes(uint32_t codes) {
   return __half22float2(__nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(codes), __NV_E4M3));
 }
 
+// Eight of them, in a 16-bit type.
+__device__ __forceinline__ uint4 WidenChunk(DType dtype, uint2 codes) {
+  const auto widen = [&](uint32_t two) {
+    const float2 pair = WidenCodes(two);
+    return PackPair(dtype, pair.x, pair.y);
+  };
+  return {widen(codes.x), widen(codes.x >> 16), widen(codes.y), widen(codes.y >> 16)};
+}
+
 // A power of two, and its inverse, that bring a magnitude to the top of float16's range: [2^14, 2^15).
+// The inverse is NaN if the magnitude is infinite.
 struct Float16Fit {
-  __device__ __forceinline__ explicit Float16Fit(uint32_t magnitude_bits) {
-    const uint32_t exponent = min(max(magnitude_bits >> 23, 64U), 254U);
+  __device__ __forceinline__ explicit Float16Fit(float magnitude) {
+    const uint32_t exponent = min(max(__float_as_uint(magnitude) >> 23, 64U), 254U);
     factor = __uint_as_float((268 - exponent) << 23);
-    inverse = __uint_as_float((exponent - 14) << 23);
+    inverse = __uint_as_float((exponent - 14) << 23) + magnitude * 0;
   }
 
   float factor;

@@ -86,6 +86,7 @@ class CudaPool final : public Pool {
                         .tiles = plan->At<Tile>(0),
                         .last_tile = std::max(0, static_cast<int32_t>(batch.tiles.size()) - 1),
                         .float8_queries = batch.float8_queries,
+                        .streams = false,
                         .pool = view_,
                         .tensor_maps = reinterpret_cast<const CUtensorMap*>(tensor_maps_.get()),
                         .scratch = gpu_.scratch,
@@ -122,6 +123,7 @@ class CudaPool final : public Pool {
     for (const Pass& pass : passes) {
       params.items = plan.At<WorkItem>(pass.items_offset);
       params.joins = plan.At<Join>(pass.joins_offset);
+      params.streams = pass.streams;
       params.staged_queries = ShouldStageQueries(pass, params) ? gpu_.staged_queries.get() : nullptr;
       if (params.staged_queries != nullptr)
         RETURN_IF_ERROR(ToStatus(LaunchStageQueries(gpu_.queue, params, pass.joins), "stage queries"));
@@ -129,7 +131,7 @@ class CudaPool final : public Pool {
                                       pass.kernel.shared_bytes, params),
                                "start attention"));
       if (!pass.joins.empty())
-        RETURN_IF_ERROR(ToStatus(LaunchJoin(gpu_.queue, params, pass.joins), "start a join"));
+        RETURN_IF_ERROR(ToStatus(LaunchJoin(gpu_.queue, params, pass.joins, pass.longest), "start a join"));
     }
     return absl::OkStatus();
   }

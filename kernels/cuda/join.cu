@@ -1,6 +1,6 @@
-// merge_attn_states for the splits inside one launch, whose parts are in L2. Time goes to waiting. So a few
-// rows with many parts each get several warps that load eight at once, and many rows with few parts get one
-// warp each, with few registers. Both ways give a row the same bits.
+// merge_attn_states for the splits inside one launch, whose parts are in L2. Time goes to waiting, so a warp
+// loads up to eight parts at once, and a row with more gets several warps. Every variant gives a row the same
+// bits.
 #include <algorithm>
 
 #include "kernels/cuda/launch.h"
@@ -11,83 +11,92 @@ namespace {
 
 constexpr int kFewParts = 4;
 constexpr int kManyParts = 8;
-constexpr int kMaxWarps = 8;
+constexpr int kRowsAtOnce = 8;     // Of a block, with few parts.
 constexpr size_t kFewRows = 1024;  // Up to here, a block for each row spreads them better.
 
-template <int kWidth, int kPartsAtOnce>
-__global__ void __launch_bounds__(kMaxWarps* kWarpLanes)
+// Measured on an H100: if the join splits L1 and shared memory as the attention kernels do, plans of this
+// many steps end a microsecond sooner, and shorter ones up to that much later.
+constexpr int kLongPlan = 6;
+
+// Joins the states of a block's warps in its first. Returns whether this is that.
+template <int kWidth, int kMaxWarps>
+__device__ __forceinline__ bool JoinWarps(const RowShare<kWidth>& share, State<kWidth>& state, int warps) {
+  __shared__ alignas(16) float rows[kMaxWarps][kWidth * kWarpLanes];
+  __shared__ Mass masses[kMaxWarps];
+  share.StorePart(state, masses[Warp()], rows[Warp()]);
+  __syncthreads();
+  if (Warp() > 0) return false;
+  share.template Add<kMaxWarps - 1>(state, warps - 1,
+                                    [&](int i) { return Part{masses[i + 1], rows[i + 1]}; });
+  return true;
+}
+
+// With one warp for each row, a block may have several rows.
+template <int kWidth, int kPartsAtOnce, int kMaxRowWarps>
+__global__ void __launch_bounds__(std::max(kMaxRowWarps, kRowsAtOnce) * kWarpLanes)
     JoinSplits(const __grid_constant__ AttendParams params) {
-  constexpr bool kRowPerWarp = kPartsAtOnce == kFewParts;
   const Join join = params.joins[blockIdx.x];
   AllowNextKernel();
-  AwaitPreviousKernel();
-  const int row = static_cast<int>(kRowPerWarp ? blockIdx.y * kMaxWarps + Warp() : blockIdx.y);
-  if (row >= join.block.rows) return;
+  const uint32_t block_warps = blockDim.x / kWarpLanes;
+  const int warps = kMaxRowWarps == 1 ? 1 : block_warps;
+  const int warp = kMaxRowWarps == 1 ? 0 : Warp();
+  const int row = kMaxRowWarps == 1 ? blockIdx.y * block_warps + Warp() : blockIdx.y;
   const int dim = params.pool.shape.value_dim;
-  const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
-  const int warp = kRowPerWarp ? 0 : static_cast<int>(Warp());
-  const int warps = kRowPerWarp ? 1 : static_cast<int>(blockDim.x / kWarpLanes);
-
   const CallIo& call = params.calls[join.block.call];
+  const RowShare<kWidth> share(threadIdx.x, dim);
+  const OutputRow to(call, join.block.TensorRow(row, params.heads), dim);
+  ComputeNow(to.o, to.lse, call.heads, params.scratch.values, params.scratch.masses);
+  AwaitPreviousKernel();
+  if (row >= join.block.rows) return;
   const float sink = call.TermsOf(join.block.Head(row, params.heads)).sink;
 
   State<kWidth> state{};
+#pragma unroll 1
   for (int first = warp * kPartsAtOnce; first < join.parts; first += warps * kPartsAtOnce) {
-    State<kWidth> parts[kPartsAtOnce] = {};
-#pragma unroll
-    for (int i = 0; i < kPartsAtOnce; ++i) {
-      if (first + i >= join.parts) continue;
-      const int from = join.scratch_row + (first + i) * join.block.rows + row;
-      parts[i] = LoadState<kWidth>(params.scratch.masses[from],
-                                   params.scratch.values + (from * dim + lane * kWidth), lane * kWidth < dim);
-    }
-    state.Add(parts);
+    share.template Add<kPartsAtOnce>(state, join.parts - first, [&](int i) {
+      const uint32_t from = join.scratch_row + (first + i) * join.block.rows + row;
+      return Part{params.scratch.masses[from], params.scratch.values + from * dim};
+    });
   }
-
-  if (warps > 1) {
-    __shared__ float values[kMaxWarps][kWidth + 2][kWarpLanes];
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) values[warp][i][lane] = state.values[i];
-    values[warp][kWidth][lane] = state.mass.max;
-    values[warp][kWidth + 1][lane] = state.mass.sum;
-    __syncthreads();
-    if (warp > 0) return;
-    State<kWidth> others[kMaxWarps - 1] = {};
-#pragma unroll
-    for (int other = 1; other < kMaxWarps; ++other) {
-      if (other >= warps) continue;
-      others[other - 1].mass = {values[other][kWidth][lane], values[other][kWidth + 1][lane]};
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) others[other - 1].values[i] = values[other][i][lane];
-    }
-    state.Add(others);
+  if constexpr (kMaxRowWarps > 1) {
+    if (!JoinWarps<kWidth, kMaxRowWarps>(share, state, warps)) return;
   }
-  FinishRow(state, sink, call, join.block.TensorRow(row, params.heads), dim);
+  share.Finish(state, sink, to);
 }
 
-template <int kPartsAtOnce>
-auto* KernelFor(int dim) {
-  const int width = LaneChannels(dim);
-  return width == 4 ? JoinSplits<4, kPartsAtOnce>
-                    : (width == 8 ? JoinSplits<8, kPartsAtOnce> : JoinSplits<16, kPartsAtOnce>);
+struct JoinKernel {
+  void (*function)(AttendParams);
+  int row_warps;
+};
+
+template <int kWidth>
+JoinKernel KernelFor(int parts) {
+  // The first warp takes time for each other that there could be. Wide rows leave registers for eight.
+  constexpr int kMostWarps = kWidth == 4 ? 16 : 8;
+  const int warps = std::min(CeilDiv(parts, kManyParts), kMostWarps);
+  if (parts <= kFewParts) return {JoinSplits<kWidth, kFewParts, 1>, 1};
+  if (warps == 1) return {JoinSplits<kWidth, kManyParts, 1>, 1};
+  if (warps <= 4) return {JoinSplits<kWidth, kManyParts, 4>, warps};
+  return {warps <= 8 ? JoinSplits<kWidth, kManyParts, 8> : JoinSplits<kWidth, kManyParts, kMostWarps>, warps};
 }
 
 }  // namespace
 
-cudaError_t LaunchJoin(Queue queue, const AttendParams& params, std::span<const Join> joins) {
+cudaError_t LaunchJoin(Queue queue, const AttendParams& params, std::span<const Join> joins,
+                       int64_t longest) {
   int rows = 0;
   int parts = 0;
   for (const Join& join : joins) {
     rows = std::max<int>(rows, join.block.rows);
     parts = std::max(parts, join.parts);
   }
-  const int dim = params.pool.shape.value_dim;
-  if (parts <= kFewParts && joins.size() * rows > kFewRows) {
-    return Launch(queue, KernelFor<kFewParts>(dim), dim3(joins.size(), CeilDiv(rows, kMaxWarps)),
-                  std::min(rows, kMaxWarps) * kWarpLanes, 0, params);
-  }
-  const int warps = std::min(CeilDiv(parts, kManyParts), kMaxWarps);
-  return Launch(queue, KernelFor<kManyParts>(dim), dim3(joins.size(), rows), warps * kWarpLanes, 0, params);
+  const int width = LaneChannels(params.pool.shape.value_dim);
+  const auto [kernel, row_warps] =
+      (width == 4 ? KernelFor<4> : (width == 8 ? KernelFor<8> : KernelFor<16>))(parts);
+  const int at_once = row_warps == 1 && joins.size() * rows > kFewRows ? std::min(rows, kRowsAtOnce) : 1;
+  return Launch(queue, kernel, dim3(joins.size(), CeilDiv(rows, at_once)), at_once * row_warps * kWarpLanes,
+                0, params,
+                /*most_shared=*/longest >= kLongPlan);
 }
 
 }  // namespace shardattn::cuda

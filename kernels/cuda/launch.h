@@ -22,14 +22,17 @@ struct Queue {
   bool early_start;
 };
 
+// With `most_shared`, the kernel asks for the split of L1 and shared memory that the attention kernels have.
 template <class Params>
 cudaError_t Launch(Queue queue, void (*kernel)(Params), dim3 grid, dim3 block, size_t shared_bytes,
-                   const Params& params) {
-  cudaLaunchAttribute attribute{};
-  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attribute.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid,         block,      shared_bytes,
-                                  queue.stream, &attribute, queue.early_start ? 1U : 0U};
+                   const Params& params, bool most_shared = false) {
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+  attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  const unsigned count = queue.early_start ? (most_shared ? 2 : 1) : 0;
+  const cudaLaunchConfig_t config{grid, block, shared_bytes, queue.stream, attributes, count};
   void* arguments[] = {const_cast<Params*>(&params)};
   return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments);
 }
@@ -81,6 +84,7 @@ struct AttendParams {
   const Tile* tiles;
   int32_t last_tile;  // An index that may be read even if there are no tiles.
   bool float8_queries;
+  bool streams;  // See Pass.
   PoolView pool;
   const CUtensorMap* tensor_maps;  // See hopper::MakeTensorMaps().
   Scratch scratch;
@@ -104,7 +108,7 @@ struct CascadeParams {
 cudaError_t LaunchGatherQueries(Queue queue, const CascadeParams& params, size_t tokens);
 cudaError_t LaunchJoinStems(Queue queue, const CascadeParams& params, size_t tokens);
 cudaError_t LaunchStageQueries(Queue queue, const AttendParams& params, std::span<const Join> joins);
-cudaError_t LaunchJoin(Queue queue, const AttendParams& params, std::span<const Join> joins);
+cudaError_t LaunchJoin(Queue queue, const AttendParams& params, std::span<const Join> joins, int64_t longest);
 cudaError_t LaunchMerge(Queue queue, const MergeJob& job);
 cudaError_t LaunchAppend(Queue queue, const PoolView& pool, const RowLayouts& layouts,
                          std::span<const TileRows> writes);

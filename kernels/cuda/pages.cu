@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) CopyRows(const __grid_constant__ Tra
   uint4& outside = reinterpret_cast<uint4*>(place.outside)[chunk % row_chunks];
   const uint4 words = kToPool ? outside : stored;
   (kToPool ? stored : outside) = words;
-  if (kToPool && !(LargestPower(plane.dtype, words) < kHugeStored)) *params.pool.holds_huge = 1;
+  if (kToPool && !(LargestPower(plane.dtype).Add(words).value() < kHugeStored)) *params.pool.holds_huge = 1;
 }
 
 struct WarpTeam {

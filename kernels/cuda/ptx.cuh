@@ -64,6 +64,12 @@ __device__ __forceinline__ void AwaitPreviousKernel() {
 #endif
 }
 
+// Keeps the work on `pointers`, with its cache misses, from being put off until after a wait. None is 1.
+template <class... T>
+__device__ __forceinline__ void ComputeNow(const T*... pointers) {
+  if (((reinterpret_cast<uintptr_t>(pointers) == 1) | ...)) __trap();
+}
+
 // Only a hint, and only from sm_90 on.
 __device__ __forceinline__ void PrefetchToL2([[maybe_unused]] const void* from,
                                              [[maybe_unused]] uint32_t size) {
@@ -165,6 +171,12 @@ __device__ __forceinline__ uint32_t PackPair(float low, float high) {
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// Two products that are within int16's range, rounded to that. Adding is faster than converting.
+__device__ __forceinline__ uint32_t PackCodes(float low, float high, float factor) {
+  return __byte_perm(__float_as_uint(fmaf(low, factor, 0x1.8p23F)),
+                     __float_as_uint(fmaf(high, factor, 0x1.8p23F)), 0x5410);
 }
 
 __device__ __forceinline__ float Exp2(float x) {

@@ -5,6 +5,7 @@
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/state.h"
 #include "kernels/types/floats.h"
+#include "kernels/types/type_list.h"
 
 namespace shardattn::cuda {
 
@@ -36,7 +37,8 @@ struct StoredChannels {
       } else if constexpr (kDType == DType::kFloat16) {
         values[i] = __half2float(__ushort_as_half(element));
       } else {
-        values[i] = static_cast<int16_t>(element) * scale;
+        // In the fraction of 2^23, a code converts faster than by the instruction for that.
+        values[i] = (__uint_as_float(element ^ 0x4B008000U) - 0x1.01p23F) * scale;
       }
     }
   }
@@ -80,46 +82,108 @@ __device__ __forceinline__ void StoreChannels(DType dtype, std::byte* row, int f
 // A warp that finishes a whole row gives each lane this many channels.
 constexpr int LaneChannels(int dim) { return dim > 8 * kWarpLanes ? 16 : (dim > 4 * kWarpLanes ? 8 : 4); }
 
-// A row of fp32 channels, as one lane of such a warp reads it.
-template <int kWidth>
-__device__ __forceinline__ State<kWidth> LoadState(const Mass& mass, const float* channels, bool in_row) {
-  State<kWidth> state{mass, {}};
-  if (in_row) {
-    StoredChannels<DType::kFloat32, kWidth> stored;
-    stored.Load(reinterpret_cast<const std::byte*>(channels), 0, 0);
-    stored.Widen(state.values);
-  }
-  return state;
-}
+// Where one row of a call's output goes.
+struct OutputRow {
+  __device__ __forceinline__ OutputRow(const CallIo& call, size_t index, int dim)
+      : dtype(call.out_dtype), o(call.out + index * OutputRowBytes(dtype, dim)), lse(call.lse + index) {}
 
-// Normalises one output row and stores it with its LSE. A whole warp calls this.
-template <int kWidth>
-__device__ __forceinline__ void FinishRow(State<kWidth> state, float sink, const CallIo& call, size_t index,
-                                          int dim) {
-  const int lane = threadIdx.x % kWarpLanes;
-  const int first = lane * kWidth;
-  std::byte* row = call.out + index * RowBytes(call.out_dtype, dim);
-  const float normalizer = state.mass.Finish(sink);
+  DType dtype;
+  std::byte* o;
+  float* lse;
+};
+
+// A row's state in memory.
+struct Part {
+  Mass mass;
+  const float* row;
+};
+
+// One lane's share of the rows that `kLanes` neighbours work on. They take turns at runs of channels.
+template <int kWidth, int kLanes = kWarpLanes>
+class RowShare {
+ public:
+  __device__ __forceinline__ RowShare(uint32_t thread, int dim) : lane_(thread % kWarpLanes), dim_(dim) {}
+
+  // Adds `count` parts, or the first `kAtMost` of them. part_at(i) says where one is.
+  template <int kAtMost, class PartAt>
+  __device__ __forceinline__ void Add(State<kWidth>& state, int count, PartAt part_at) const {
+    // Past an end, the last part or run is loaded again: no branch, and no wait, stands between the loads.
+    StoredChannels<DType::kFloat32, kRun> stored[kAtMost][kWidth / kRun];
+    State<kWidth> parts[kAtMost];
 #pragma unroll
-  for (float& value : state.values) value *= normalizer;
-  if (lane == 0) call.lse[index] = state.mass.Lse();
-  if (call.out_dtype != DType::kScaledInt16) {
-    if (first < dim) StoreChannels(call.out_dtype, row, first, state.values);
-    return;
+    for (int part = 0; part < kAtMost; ++part) {
+      const Part from = part_at(min(part, count - 1));
+      parts[part].mass = from.mass;
+#pragma unroll
+      for (int i = 0; i < kWidth; i += kRun)
+        stored[part][i / kRun].Load(reinterpret_cast<const std::byte*>(from.row), dim_,
+                                    min(First(i), dim_ - kRun));
+    }
+    KeepOrder();
+#pragma unroll
+    for (int part = 0; part < kAtMost; ++part) {
+      if (part >= count) parts[part].mass = {};
+#pragma unroll
+      for (int i = 0; i < kWidth; i += kRun)
+        stored[part][i / kRun].Widen(reinterpret_cast<Run&>(parts[part].values[i]));
+    }
+    state.Add(parts);
   }
 
-  uint32_t largest = 0;
-#pragma unroll
-  for (const float value : state.values) largest = max(largest, MagnitudeBits(NanIfInfinite(value)));
-  const RowScale scale(__uint_as_float(__reduce_max_sync(kAllLanes, first < dim ? largest : 0)));
-#pragma unroll
-  for (int run = 0; run < kWidth; run += 4) {  // These rows are aligned to only 8 bytes.
-    Packed<int16_t, 4> codes;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) codes.elements[i] = __float2int_rn(state.values[run + i] * scale.encode);
-    if (first < dim) reinterpret_cast<decltype(codes)*>(row)[(first + run) / 4] = codes;
+  __device__ __forceinline__ void StorePart(const State<kWidth>& state, Mass& mass, float* row) const {
+    ForEachRun(state, [&](int first, const Run& run) {
+      StoreChannels(DType::kFloat32, reinterpret_cast<std::byte*>(row), first, run);
+    });
+    if (leads()) mass = state.mass;
   }
-  if (lane == 0) *reinterpret_cast<float2*>(row + dim * sizeof(int16_t)) = {scale.decode, 0};
-}
+
+  // Normalises the row and stores it with its LSE.
+  __device__ __forceinline__ void Finish(State<kWidth> state, float sink, const OutputRow& to) const {
+    const float normalizer = state.mass.Finish(sink);
+#pragma unroll
+    for (float& value : state.values) value *= normalizer;
+    if (leads()) *to.lse = state.mass.Lse();
+    if (to.dtype != DType::kScaledInt16) {
+      return Types<DType::kFloat32, DType::kBFloat16, DType::kFloat16>::Choose(to.dtype, [&](auto dtype) {
+        ForEachRun(state, [&](int first, const Run& run) { StoreChannels(dtype, to.o, first, run); });
+      });
+    }
+
+    uint32_t largest = 0;
+#pragma unroll
+    for (const float value : state.values) largest = max(largest, MagnitudeBits(NanIfInfinite(value)));
+    const uint32_t lanes = kAllLanes >> (kWarpLanes - kLanes) << (lane_ / kLanes * kLanes);
+    const RowScale scale(__uint_as_float(__reduce_max_sync(lanes, largest)));
+    ForEachRun(state, [&](int first, const Run& run) {
+#pragma unroll
+      for (int i = 0; i < kRun; i += 4) {  // These rows are aligned to only 8 bytes.
+        *reinterpret_cast<uint2*>(to.o + (first + i) * sizeof(int16_t)) = {
+            PackCodes(run[i], run[i + 1], scale.encode), PackCodes(run[i + 2], run[i + 3], scale.encode)};
+      }
+    });
+    if (leads()) *reinterpret_cast<float2*>(to.o + dim_ * sizeof(int16_t)) = {scale.decode, 0};
+  }
+
+ private:
+  static constexpr int kRun = kWidth < 8 ? kWidth : 8;
+  using Run = float[kRun];
+
+  __device__ __forceinline__ bool leads() const { return lane_ % kLanes == 0; }
+
+  // The channel of the lane's value `index`, which starts a run.
+  __device__ __forceinline__ int First(int index) const { return index * kLanes + lane_ % kLanes * kRun; }
+
+  // Calls visit(first channel, values) for the lane's runs that are in the row.
+  template <class Visit>
+  __device__ __forceinline__ void ForEachRun(const State<kWidth>& state, Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kWidth; i += kRun) {
+      if (First(i) < dim_) visit(First(i), reinterpret_cast<const Run&>(state.values[i]));
+    }
+  }
+
+  const uint32_t lane_;
+  const int dim_;
+};
 
 }  // namespace shardattn::cuda

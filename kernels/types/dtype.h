@@ -48,9 +48,14 @@ SHARDATTN_HOST_DEVICE constexpr size_t CodeBytes(DType dtype, size_t dim) {
   return (dim * ElementBits(dtype) + 7) / 8;
 }
 
+// For the types that attention's output can have: those up to kScaledInt16.
+SHARDATTN_HOST_DEVICE constexpr size_t OutputRowBytes(DType dtype, size_t dim) {
+  return dim * (dtype == DType::kFloat32 ? 4 : 2) + (dtype == DType::kScaledInt16 ? 8 : 0);
+}
+
 SHARDATTN_HOST_DEVICE constexpr size_t RowBytes(DType dtype, size_t dim) {
+  if (dtype <= DType::kScaledInt16) return OutputRowBytes(dtype, dim);
   const size_t codes = CodeBytes(dtype, dim);
-  if (dtype == DType::kScaledInt16) return codes + 8;
   if (dtype == DType::kScaledFloat8) return codes + 4;
   return IsBlocks(dtype) ? codes + dim / kBlockValues * 2 : codes;
 }

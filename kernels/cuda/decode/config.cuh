@@ -105,7 +105,7 @@ struct Config {
     alignas(128) std::byte slots[kSlots][kSlotBytes];
     Current current;
     alignas(16) LiftedScales lifted_scales;
-    alignas(8) Mass masses[kWarps * kExchangeRows];
+    Mass masses[kWarps * kExchangeRows];
 
     // Say what a slot holds: an item if it is the first of its queries, tiles if it is the first of a step.
     Tile tiles[kSlots][kStepTiles];

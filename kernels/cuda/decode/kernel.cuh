@@ -8,31 +8,33 @@
 
 namespace shardattn::cuda::decode {
 
-// Joins the states that the warps exported for one row, and stores it, finished or as a split's part.
+// Joins the states that the warps exported, and stores them, finished or as a split's part. A lone warp waits
+// on each of its instructions, so all the exported rows go at once, each on a few lanes.
 template <class Config>
-__device__ __forceinline__ void StoreRow(const AttendParams& params, const typename Config::Shared& shared,
-                                         const float* exchange, int place, int row) {
-  constexpr int kWidth = LaneChannels(Config::kValueDim);
+__device__ __forceinline__ void StoreRows(const AttendParams& params, const typename Config::Shared& shared,
+                                          const float* exchange, int first_row) {
+  constexpr int kPlaces = Config::kRowWarps * Config::kExchangeRows;
+  constexpr int kLanes = kThreads / kPlaces;
+  constexpr int kWidth = Config::kValueDim / kLanes;
   const WorkItem& item = shared.current.item;
+  const uint32_t thread = SeldomThread();
+  const uint32_t place = thread / kLanes;
+  const int row =
+      first_row + place / Config::kExchangeRows * Config::kOctets * 8 + place % Config::kExchangeRows;
+  if (row >= item.block.rows) return;
   const int dim = params.pool.shape.value_dim;
-  const int channel = SeldomThread() % kWarpLanes * kWidth;
-  State<kWidth> parts[Config::kTokenWarps];
-#pragma unroll
-  for (int part = 0; part < Config::kTokenWarps; ++part) {
-    const int from = part * Config::kRowWarps * Config::kExchangeRows + place;
-    parts[part] = LoadState<kWidth>(shared.masses[from], exchange + from * Config::kExchangeStride + channel,
-                                    channel < dim);
-  }
+  const RowShare<kWidth, kLanes> share(thread, dim);
   State<kWidth> state{};
-  state.Add(parts);
+  share.template Add<Config::kTokenWarps>(state, Config::kTokenWarps, [&](int part) {
+    const int from = part * kPlaces + place;
+    return Part{shared.masses[from], exchange + from * Config::kExchangeStride};
+  });
   if (item.scratch_row == WorkItem::kNone) {
-    FinishRow(state, shared.current.sinks[row], params.calls[item.block.call],
-              item.block.TensorRow(row, params.heads), dim);
-  } else if (channel < dim) {
-    const int scratch_row = item.scratch_row + row;
-    StoreChannels(DType::kFloat32, reinterpret_cast<std::byte*>(params.scratch.values + scratch_row * dim),
-                  channel, state.values);
-    if (channel == 0) params.scratch.masses[scratch_row] = state.mass;
+    share.Finish(state, shared.current.sinks[row],
+                 {params.calls[item.block.call], item.block.TensorRow(row, params.heads), dim});
+  } else {
+    const int index = item.scratch_row + row;
+    share.StorePart(state, params.scratch.masses[index], params.scratch.values + index * dim);
   }
 }
 
@@ -43,19 +45,18 @@ __device__ __forceinline__ void StoreItem(const AttendParams& params, typename C
   float* exchange = &SharedAt<float>(slot);
   __syncthreads();
   const int rows = Uniform(shared.current.item.block.rows);
+  // One copy of this code serves every octet: a short item waits for its instructions to be fetched.
+#pragma unroll 1
+  for (int first = 0; first < min(rows, Config::kOctets * 8); first += kRows) {
+    if (first > 0) __syncthreads();
 #pragma unroll
-  for (int octet = 0; octet < Config::kOctets; ++octet) {
-#pragma unroll 1
-    for (int first = 0; first < 8 && octet * 8 + first < rows; first += kRows) {
-      if (octet + first > 0) __syncthreads();
-      attention.Export(octet, first, exchange, shared.masses);
-      __syncthreads();
-#pragma unroll 1
-      for (int place = Uniform(Warp()); place < Config::kRowWarps * kRows; place += kWarps) {
-        const int row = (place / kRows * Config::kOctets + octet) * 8 + first + place % kRows;
-        if (row < rows) StoreRow<Config>(params, shared, exchange, place, row);
-      }
+    for (int octet = 0; octet < Config::kOctets; ++octet) {
+      // After a test for equality the compiler would index the registers by `first`, and so spill them.
+      const uint32_t in_octet = first - octet * 8;
+      if (in_octet < 8) attention.Export(octet, in_octet, exchange, shared.masses);
     }
+    __syncthreads();
+    StoreRows<Config>(params, shared, exchange, first);
   }
 }
 
@@ -73,10 +74,8 @@ __device__ __forceinline__ int StartItem(const AttendParams& params, typename Co
       current.unmasked = params.mask.VisibleToAll(item.block.Queries(params.heads), item.custom);
       current.modified = params.calls[item.block.call].ModifiesScores();
     }
-#pragma unroll 1
-    for (int row = Uniform(Warp()); row < min(item.block.rows - first, Config::kSlotQueries); row += kWarps)
-      PrepareQuery<Config>(params, params.calls[item.block.call], slot + row * Config::kQueryBytes,
-                           first + row, current);
+    PrepareQueries<Config>(params, params.calls[item.block.call], slot, first,
+                           min(item.block.rows - first, Config::kSlotQueries), current);
   }
   return Uniform(item.tiles);
 }

@@ -72,11 +72,7 @@ class Output {
     const bool split = item.scratch_row != WorkItem::kNone;
     const DType dtype = split ? DType::kFloat32 : call.out_dtype;
     const size_t index = split ? item.scratch_row + row : item.block.TensorRow(row, params_.heads);
-    // RowBytes() would branch on types that no output has.
-    const uint32_t row_bytes = dtype == DType::kFloat32
-                                   ? RowBytes(DType::kFloat32, dim)
-                                   : (dtype == DType::kScaledInt16 ? RowBytes(DType::kScaledInt16, dim)
-                                                                   : RowBytes(DType::kFloat16, dim));
+    const uint32_t row_bytes = OutputRowBytes(dtype, dim);
     Target target{
         (split ? reinterpret_cast<std::byte*>(params_.scratch.values) : call.out) + index * row_bytes,
         exists ? dim - corner.channel : 0, kDrop};
@@ -180,7 +176,7 @@ class Output {
         const uint2 words{__float_as_uint(NanIfInfinite(low)), __float_as_uint(NanIfInfinite(high))};
         StoreIf(8 * (first + i) < target.channels, target.to + lane % 4 * 8 + (first + i) * 32, words);
       } else if constexpr (kDType == DType::kScaledInt16) {
-        pairs[i] = __byte_perm(__float2int_rn(low), __float2int_rn(high), 0x5410);
+        pairs[i] = PackCodes(sums_[first + i][which][0], sums_[first + i][which][1], target.factor);
       } else {
         pairs[i] = PackPair<kDType>(NanIfInfinite(low), NanIfInfinite(high));
       }

@@ -94,32 +94,22 @@ class Queries {
 
   // Of the lane's chunks of a bfloat16 row.
   __device__ __forceinline__ float OwnLargest(int which) const {
-    uint4 top = {};
+    LargestPower largest(DType::kBFloat16);
 #pragma unroll 4
-    for (int i = 0; i < kChunks / 4; ++i) {
-      const uint4 chunk = SharedAt<uint4>(OwnAt(which, i));
-      top.x = __vimax3_u16x2(top.x, chunk.x & 0x7F807F80, chunk.y & 0x7F807F80);
-      top.y = __vimax3_u16x2(top.y, chunk.z & 0x7F807F80, chunk.w & 0x7F807F80);
-    }
-    return LargestPower(DType::kBFloat16, top);
+    for (int i = 0; i < kChunks / 4; ++i) largest.Add(SharedAt<uint4>(OwnAt(which, i)));
+    return largest.value();
   }
 
   __device__ __forceinline__ void Widen() const {
-    const auto widen = [](uint32_t codes) {
-      const float2 pair = WidenCodes(codes);
-      return PackPair(kOperand, pair.x, pair.y);
-    };
 #pragma unroll 1
     for (int i = 0; i < kChunks / 2; ++i) {
-      uint4& place = SharedAt<uint4>(OwnAt(i % 2, i / 2));
-      const uint4 chunk = place;
-      place = {widen(chunk.x), widen(chunk.x >> 16), widen(chunk.y), widen(chunk.y >> 16)};
+      const uint32_t place = OwnAt(i % 2, i / 2);
+      SharedAt<uint4>(place) = WidenChunk(kOperand, SharedAt<uint2>(place));
     }
   }
 
   __device__ __forceinline__ float FitToFloat16(int which) const {
-    const float largest = ReduceLanes<1, 4>(OwnLargest(which), Max());
-    const Float16Fit fit(__float_as_uint(largest));
+    const Float16Fit fit(ReduceLanes<1, 4>(OwnLargest(which), Max()));
     const auto narrow = [&](uint32_t word) {
       const float2 pair = WidenPair(DType::kBFloat16, word);
       return PackPair<DType::kFloat16>(pair.x * fit.factor, pair.y * fit.factor);
@@ -136,7 +126,7 @@ class Queries {
                                                     narrow(chunks[i].z), narrow(chunks[i].w)};
       }
     }
-    return fit.inverse + largest * 0;  // NaN if the row holds an infinity.
+    return fit.inverse;
   }
 
   const AttendParams& params_;
