@@ -10,6 +10,11 @@
 
 namespace shardattn::cuda {
 
+// Brings one head of a tile's page into the L2 cache, unless much of that would be of no use.
+__device__ __forceinline__ void Prefetch(const PoolView& pool, const std::byte* head, Tile tile) {
+  if (tile.size() > kPageTokens / 2) PrefetchToL2(head, pool.layout.head_bytes);
+}
+
 // The items alone. Lane i keeps word i of each, so that an item takes one register.
 class ItemCursor {
  public:
@@ -41,10 +46,6 @@ class ItemCursor {
   }
 
  protected:
-  __device__ __forceinline__ int NextField(size_t offset) const {
-    return __shfl_sync(kAllLanes, next_word_, static_cast<int>(offset / sizeof(int)));
-  }
-
   const AttendParams& params_;
 
  private:
@@ -98,24 +99,13 @@ class PlanCursor : public ItemCursor {
                              Field(offsetof(RowBlock, kv_head)));
   }
 
-  // Brings into the L2 cache the tile that comes `distance` after tile `index`, in this item or early in the
-  // next. `index` is in the current window, and `distance` is below 32. Each lane may ask for another, or
-  // with a negative distance for none.
-  __device__ __forceinline__ void Prefetch(int index, int distance) const {
-    const bool here = index + distance < tiles();
-    const int wanted = here ? index + distance : index + distance - tiles();
-    const bool near = here && wanted / kWarpLanes == index / kWarpLanes;
-    const bool next_is_loaded = (index | (kWarpLanes - 1)) + 1 >= tiles();
-    const bool exists = here | (next_is_loaded & !last() & (wanted < NextField(offsetof(WorkItem, tiles))));
-    const Tile candidates[] = {Peek(wanted),
-                               std::bit_cast<Tile>(__shfl_sync(kAllLanes, next_window_, wanted))};
-    const int calls[] = {Field(offsetof(RowBlock, call)), NextField(offsetof(RowBlock, call))};
-    const int heads[] = {Field(offsetof(RowBlock, kv_head)), NextField(offsetof(RowBlock, kv_head))};
-    const Tile tile = near ? candidates[0] : candidates[1];
-    if (distance < 0 || !exists || tile.size() <= kPageTokens / 2) return;
-    PrefetchToL2(params_.pool.Head(params_.calls[here ? calls[0] : calls[1]].layer, tile.page(),
-                                   here ? heads[0] : heads[1]),
-                 params_.pool.layout.head_bytes);
+  // Brings the first `count` tiles of the worker's first item into the L2 cache. The previous kernel may
+  // still be writing them, but that cache is coherent.
+  __device__ __forceinline__ void PrefetchFirst(int count) const {
+    const std::byte* page_zero = PageZero();
+    const Tile tile = std::bit_cast<Tile>(window_);
+    if (static_cast<int>(Lane()) < min(count, tiles()))
+      Prefetch(params_.pool, page_zero + params_.pool.layout.Offset(0, tile.page(), 0), tile);
   }
 
  private:

@@ -15,9 +15,8 @@ class Ring {
   __device__ __forceinline__ Ring(const AttendParams& params, typename Config::Shared& shared)
       : params_(params), shared_(shared), cursor_(params) {
     StartItem();
-    // The previous kernel may still be writing these pages, but the L2 cache is coherent.
-    constexpr int kFirstTiles = std::max(1, Config::kSlots / kStepPanels) * Config::kStepTiles;
-    cursor_.Prefetch(0, threadIdx.x < kFirstTiles ? static_cast<int>(threadIdx.x) : -1);
+    if (Uniform(Warp()) == 0)
+      cursor_.PrefetchFirst(std::max(1, Config::kSlots / kStepPanels) * Config::kStepTiles);
     if (cursor_.last() && cursor_.tiles() < Config::kSlots * Config::kStepTiles) AllowNextKernel();
     AwaitPreviousKernel();
 #pragma unroll 1

@@ -37,13 +37,6 @@ class Expander {
 
   __device__ __forceinline__ DType dtype() const { return PlaneTypes::Known(plane_.dtype); }
 
-  static __device__ __forceinline__ TokenRun OwnTokens(const StepCursor<kStepTiles>& cursor, uint32_t warp) {
-    const int index = warp * kWarpTokens / kPageTokens;
-    const int first = warp * kWarpTokens % kPageTokens;
-    const Tile tile = cursor.tile(index);
-    return {cursor.Head(tile), tile.slots().begin + first, index < cursor.count() ? tile.size() - first : 0};
-  }
-
   __device__ __forceinline__ void LoadScales(const TokenRun& run, Scales& scales) const {
     const bool held = Token() < run.count;
     const std::byte* from = run.head + plane_.scales;

@@ -56,15 +56,18 @@ template <bool kFloat8>
 __device__ __forceinline__ void Produce(const AttendParams& params, Shared& shared) {
   const uint32_t warp = Uniform(Warp());
   if (warp > (kFloat8 ? 1 : 2)) return;
+  const int plane = warp == 0 ? PoolLayout::kKeys : PoolLayout::kValues;
+  if (!kFloat8 || warp == 0) AcquireMap(params, plane);
   StepCursor<1> cursor(params);
   uint32_t index = 0;
   for (; cursor.Next(); ++index) {
     if (kFloat8 && warp == 1) {
-      shared.runs.Post(params, cursor, index);
+      shared.runs.Post(cursor.Quarter(SeldomThread() % kGroupWarps), index);
+      cursor.Prefetch();
       continue;
     }
     const Step<1> step = cursor.step();
-    AcquireMaps(params, step, index, warp == 0 ? PoolLayout::kKeys : PoolLayout::kValues);
+    AcquireShortMaps(params, step, plane);
     if (index == 0) AwaitPreviousKernel();
     if (kFloat8 || warp == 0) {
       shared.rope_barriers.AwaitEmpty(index);
@@ -77,7 +80,7 @@ __device__ __forceinline__ void Produce(const AttendParams& params, Shared& shar
            shared.half_barriers[half]);
     }
   }
-  if (kFloat8 && warp == 1) shared.runs.PostEnd(index);
+  if (kFloat8 && warp == 1) shared.runs.Post({}, index);
 }
 
 template <DType kOperand>
@@ -304,7 +307,8 @@ AttendKernel Latent(const PoolShape& shape) {
           .block_rows = kGroupRows,
           .step_tiles = 1,
           .min_share = 2,
-          .item_cost = 4};
+          .item_cost = 4,
+          .join_cost = 6};
 }
 
 }  // namespace shardattn::cuda::hopper

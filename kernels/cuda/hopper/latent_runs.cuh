@@ -14,18 +14,12 @@ class RunRing {
  public:
   __device__ __forceinline__ void Init() { barriers_.Init(1, kGroupWarps); }
 
-  // It also brings the tile into the L2 cache.
-  __device__ __forceinline__ void Post(const AttendParams& params, const StepCursor<1>& cursor,
-                                       uint32_t index) {
-    const int first = SeldomThread() % kGroupWarps * kWarpTokens;
-    const Tile tile = cursor.tile(0);
-    const TokenRun run{cursor.Head(tile), tile.slots().begin + first,
-                       cursor.count() > 0 ? tile.size() - first : 0};
-    Post(run, index);
-    if (Lane() == 0 && run.count > kPageTokens / 2) PrefetchToL2(run.head, params.pool.layout.head_bytes);
-    __syncwarp();
+  // Lane w posts the run of warp w.
+  __device__ __forceinline__ void Post(const TokenRun& run, uint32_t index) {
+    barriers_.AwaitEmpty(index);
+    if (Lane() < kGroupWarps) runs_[index % kStages][Lane()] = run;
+    barriers_.Arrive(index);
   }
-  __device__ __forceinline__ void PostEnd(uint32_t index) { Post({}, index); }
 
   __device__ __forceinline__ TokenRun Take(uint32_t index) {
     barriers_.AwaitFull(index);
@@ -36,12 +30,6 @@ class RunRing {
 
  private:
   static constexpr int kStages = 4;
-
-  __device__ __forceinline__ void Post(const TokenRun& run, uint32_t index) {
-    barriers_.AwaitEmpty(index);
-    if (Lane() < kGroupWarps) runs_[index % kStages][Lane()] = run;
-    barriers_.Arrive(index);
-  }
 
   TokenRun runs_[kStages][kGroupWarps];
   RingBarriers<kStages> barriers_;

@@ -201,7 +201,8 @@ AttendKernel DescribePrefill() {
           .block_rows = Config::kConsumers * kGroupRows,
           .step_tiles = Config::kStepTiles,
           .min_share = 2,
-          .item_cost = 2};
+          .item_cost = 2,
+          .join_cost = 6 / Config::kStepTiles};
 }
 
 // For the rarer pairs of feeds.

@@ -10,15 +10,14 @@ __device__ __forceinline__ void ProduceByTma(const AttendParams& params, typenam
   // One warp for each ring, so that neither waits for the other's buffers.
   const uint32_t plane = Uniform(Warp());
   if (plane > PoolLayout::kValues) {
-    // The previous kernel may still be writing these pages, but the L2 cache is coherent.
-    if (plane == kGroupWarps - 1)
-      PlanCursor(params).Prefetch(0, Lane() < Config::kStepTiles ? static_cast<int>(Lane()) : -1);
+    if (plane == kGroupWarps - 1) PlanCursor(params).PrefetchFirst(Config::kStepTiles);
     return;
   }
+  AcquireMap(params, plane);
   StepCursor<Config::kStepTiles> cursor(params);
   for (uint32_t index = 0; cursor.Next(); ++index) {
     const auto step = cursor.step();
-    AcquireMaps(params, step, index, plane);
+    AcquireShortMaps(params, step, plane);
     if (index == 0) AwaitPreviousKernel();
     if (plane == PoolLayout::kKeys) {
       shared.key_barriers.AwaitEmpty(index);
@@ -43,6 +42,8 @@ class ExpandingProducer {
         keys_(params.pool.layout.planes[PoolLayout::kKeys], shared.raw_keys) {}
 
   __device__ __forceinline__ void Run() {
+    if (!ExpandsKeys()) AcquireMap(params_, PoolLayout::kKeys);
+    if (!ExpandsValues()) AcquireMap(params_, PoolLayout::kValues);
     AwaitPreviousKernel();
     bool more = FetchKeys();
     if (!more) return;
@@ -89,11 +90,14 @@ class ExpandingProducer {
   }
   __device__ __forceinline__ auto& Label(uint32_t index) const { return shared_.labels[index % kLabels]; }
 
+  // The warps take turns at what only one need do for a step. One that always did it would lag.
+  __device__ __forceinline__ bool OnDuty(uint32_t index) const { return index % kGroupWarps == warp_; }
+
   // Moves to the next step, unless there is none, and asks for its scales and its keys' codes.
   __device__ __forceinline__ bool FetchKeys() {
     const bool exists = cursor_.Next();
     if (exists) {
-      run_ = KeyExpander::OwnTokens(cursor_, warp_);
+      run_ = cursor_.Quarter(warp_);
       if constexpr (Config::kKeyFactors) keys_.LoadScales(run_, key_scales_);
       if constexpr (Config::kValueFactors) Values(0).LoadScales(run_, value_scales_);
       if (ExpandsKeys()) keys_.CopyCodes(run_);
@@ -106,35 +110,37 @@ class ExpandingProducer {
     typename KeyExpander::Scales multipliers{};
     if constexpr (Config::kKeyFactors)
       multipliers = keys_.Split(key_scales_, Label(index).keys, Config::kKeyFeed == Feed::kFloat8);
-    if (warp_ == 0) {
+    if (OnDuty(index)) {
       const auto step = cursor_.step();
       if (Lane() == 0) Label(index).step = step;
       __syncwarp();
     }
-    Fill(ExpandsKeys(), keys_, multipliers, index, PoolLayout::kKeys, shared_.keys, shared_.key_barriers);
+    Fill<1>(ExpandsKeys(), keys_, multipliers, index, PoolLayout::kKeys, shared_.keys, shared_.key_barriers);
   }
 
   __device__ __forceinline__ void FeedValues(uint32_t index,
                                              const typename ValueExpander::Scales& multipliers) {
-    Fill(ExpandsValues(), Values(index), multipliers, index, PoolLayout::kValues, shared_.values,
-         shared_.value_barriers);
+    Fill<Config::kRawValueStages>(ExpandsValues(), Values(index), multipliers, index, PoolLayout::kValues,
+                                  shared_.values, shared_.value_barriers);
   }
 
-  template <class Expander, class Buffers>
+  // `kLaterCopies` groups of copies were started after that of these codes.
+  template <int kLaterCopies, class Expander, class Buffers>
   __device__ __forceinline__ void Fill(bool expands, const Expander& expander,
                                        const typename Expander::Scales& multipliers, uint32_t index,
                                        int plane, Buffers& buffers,
                                        RingBarriers<Buffers::kStages>& barriers) {
     if (expands) {
-      AwaitCopies<1>();
+      AwaitCopies<kLaterCopies>();
       __syncwarp();
       expander.Convert(multipliers, buffers[index], [&] { barriers.AwaitEmpty(index); });
       return barriers.Publish(index);
     }
     barriers.AwaitEmpty(index);
-    if (warp_ == 0) {
-      AcquireMaps(params_, Label(index).step, index, plane);
-      Copy(params_, Label(index).step, index, plane, 0, buffers, barriers);
+    if (OnDuty(index)) {
+      const auto step = Label(index).step;
+      AcquireShortMaps(params_, step, plane);
+      Copy(params_, step, index, plane, 0, buffers, barriers);
     } else {
       barriers.Arrive(index);
     }

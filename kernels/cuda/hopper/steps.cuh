@@ -75,20 +75,22 @@ __device__ __forceinline__ const CUtensorMap* MapOf(const AttendParams& params, 
   return params.tensor_maps + (plane * kPageTokens + end - 1);
 }
 
-// TMA may still remember another pool's map at the same address, so a warp acquires the maps of each step
-// before it copies them; that of whole pages only once.
+// TMA may still remember another pool's map at the same address, so a warp acquires each map before it copies
+// with it. That takes as long as a load. The map of whole pages is acquired once, while the plan is on its
+// way.
+__device__ __forceinline__ void AcquireMap(const AttendParams& params, int plane, int end = kPageTokens) {
+  const CUtensorMap* map = MapOf(params, plane, end);
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
+  cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(map));
+}
+
 template <int kStepTiles>
-__device__ __forceinline__ void AcquireMaps(const AttendParams& params, const Step<kStepTiles>& step,
-                                            uint32_t index, int plane) {
-  const auto acquire = [&](int end) {
-    const CUtensorMap* map = MapOf(params, plane, end);
-    asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
-    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(map));
-  };
-  if (index == 0) acquire(kPageTokens);
+__device__ __forceinline__ void AcquireShortMaps(const AttendParams& params, const Step<kStepTiles>& step,
+                                                 int plane) {
 #pragma unroll
   for (int i = 0; i < kStepTiles; ++i) {
-    if (i < step.count && step.tiles[i].slots().end < kPageTokens) acquire(step.tiles[i].slots().end);
+    if (i < step.count && step.tiles[i].slots().end < kPageTokens)
+      AcquireMap(params, plane, step.tiles[i].slots().end);
   }
 }
 
@@ -97,6 +99,7 @@ template <int kStepTiles, class Buffers>
 __device__ __forceinline__ void Copy(const AttendParams& params, const Step<kStepTiles>& step, uint32_t index,
                                      int plane, int first_panel, Buffers& buffers,
                                      RingBarriers<Buffers::kStages>& barriers) {
+  using Hint = cute::TMA::CacheHintSm90;
   __syncwarp();
   auto& full = barriers.full[index % Buffers::kStages];
   if (cute::elect_one_sync() == 0) return kForRacecheck ? full.arrive() : void();
@@ -111,7 +114,7 @@ __device__ __forceinline__ void Copy(const AttendParams& params, const Step<kSte
     for (int panel = 0; panel < Buffers::kPanels; ++panel) {
       cute::SM90_TMA_LOAD_3D::copy(
           map, reinterpret_cast<uint64_t*>(&full),
-          static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+          static_cast<uint64_t>(params.streams ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
           buffers[index] + (panel * Buffers::kTokens + i * kPageTokens) * kPanelRowBytes,
           (first_panel + panel) * kPanelRowBytes, slots.begin, head);
     }
@@ -127,6 +130,8 @@ class StepCursor {
   // Moves to the worker's next step, unless there is none.
   __device__ __forceinline__ bool Next() {
     tile_ += kStepTiles;
+    // Most steps are in the same item and window of tiles, and take one jump.
+    if ((tile_ % kWarpLanes != 0) & (tile_ < cursor_.tiles())) return true;
     if (tile_ > 0 && tile_ >= cursor_.tiles()) {
       if (cursor_.last()) return false;
       cursor_.NextItem();
@@ -155,6 +160,22 @@ class StepCursor {
       step.masked |= step.tiles[i].size() < kPageTokens || !unmasked_.Contains(step.tiles[i].positions());
     }
     return step;
+  }
+
+  // The tokens that one warp of a group expands.
+  __device__ __forceinline__ TokenRun Quarter(uint32_t warp) const {
+    constexpr uint32_t kTokens = kStepTiles * kPageTokens / kGroupWarps;
+    const int index = warp * kTokens / kPageTokens;
+    const int first = warp * kTokens % kPageTokens;
+    const Tile own = tile(index);
+    return {Head(own), own.slots().begin + first, index < count() ? own.size() - first : 0};
+  }
+
+  // Brings the step into the L2 cache.
+  __device__ __forceinline__ void Prefetch() const {
+    const Tile own = tile(static_cast<int>(Lane()));
+    if (static_cast<int>(Lane()) < count()) cuda::Prefetch(params_.pool, Head(own), own);
+    __syncwarp();
   }
 
   // Where the step's head of the tile's page starts.
