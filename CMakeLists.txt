@@ -1,5 +1,10 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(shardattn VERSION 0.1.0 LANGUAGES CXX)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "shardattn needs GCC 16, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
+                      "Name a newer one in CXX.")
+endif()
 
 # pip asks no questions, so there the server gets CUDA if this machine can both build and use it.
 set(cuda_by_default OFF)
@@ -18,7 +23,8 @@ set(SHARDATTN_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
+set(CMAKE_CUDA_STANDARD 20)  # nvcc 13.0 has no later one. It also binds the headers that kernels include.
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
@@ -26,7 +32,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+# Debian's Abseil includes <ciso646>, which has a #warning.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-cpp>")
 include_directories(${PROJECT_SOURCE_DIR})
 
 # A packed program finds its libraries beside it. Unlike RUNPATH, RPATH also serves their own dependencies.
@@ -47,8 +54,8 @@ if(SHARDATTN_CUDA)
     endif()
   endif()
   enable_language(CUDA)
-  # Debian 12's CMake fails here on a toolkit without nvToolsExt, such as CUDA 13, if a project requires 3.25.
-  set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
+  # nvcc's host compiler may be an older GCC, whose libstdc++ must not be the one that is linked.
+  set(CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES "")
   find_package(CUDAToolkit 12.5 REQUIRED)
 endif()
 

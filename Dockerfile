@@ -8,7 +8,9 @@ WORKDIR /src
 COPY run ./
 COPY deploy/image/install-packages.sh /usr/local/bin/
 # The packages are those that ./run installs. pip fetches CuTe's headers.
-RUN packages=$(grep -Pzo '\nbuild_packages=\(\K[^)]+' run) && install-packages.sh $packages python3-pip
+RUN packages=$(grep -Pzo '\nbuild_packages=\(\K[^)]+' run) && install-packages.sh $packages python3-pip python3-venv
+COPY tools/toolchain* tools/
+RUN tools/toolchain.sh /opt/toolchain
 COPY . .
 
 FROM tools AS build-cpu
@@ -33,7 +35,7 @@ CMD ["--help"]
 
 FROM runtime AS cuda
 RUN --mount=type=bind,from=build-cuda,source=/out,target=/out \
-    xargs /out/install-packages.sh </out/packages && cp /out/bin/* /usr/local/bin
+    xargs /out/install-packages.sh </out/packages && cp -r /out/bin /out/lib /usr/local && ldconfig
 # CUDA's runtime is linked in, and NVIDIA's container toolkit mounts the driver. NVIDIA_VISIBLE_DEVICES stays
 # unset: NVIDIA's own images say "all", which hands every GPU to a container that asked for none.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
@@ -41,5 +43,5 @@ USER 10001:10001
 
 FROM runtime AS cpu
 RUN --mount=type=bind,from=build-cpu,source=/out,target=/out \
-    xargs /out/install-packages.sh </out/packages && cp /out/bin/* /usr/local/bin
+    xargs /out/install-packages.sh </out/packages && cp -r /out/bin /out/lib /usr/local && ldconfig
 USER 10001:10001

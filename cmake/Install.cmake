@@ -12,7 +12,7 @@ foreach(part ${parts})
   install(TARGETS shardattn_${part} EXPORT shardattn COMPONENT client)
 endforeach()
 add_library(shardattn::client ALIAS shardattn_client)
-target_compile_features(shardattn_client INTERFACE cxx_std_20)
+target_compile_features(shardattn_client INTERFACE cxx_std_23)
 target_include_directories(shardattn_client INTERFACE $<INSTALL_INTERFACE:${include_dir}>)
 
 # No public header includes generated code, so that is not installed.

@@ -7,8 +7,14 @@ nanobind_add_module(shardattn_python NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN sh
 target_link_libraries(shardattn_python PRIVATE shardattn_client)
 set_source_files_properties(module.cc PROPERTIES COMPILE_DEFINITIONS SHARDATTN_VERSION="${PROJECT_VERSION}")
 set_target_properties(shardattn_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package_dir})
-# grpcio and PyTorch bring other releases of gRPC, Abseil and Protocol Buffers into the process.
-target_link_options(shardattn_python PRIVATE LINKER:--exclude-libs,ALL)
+# grpcio and PyTorch bring other releases of gRPC, Abseil, Protocol Buffers and libstdc++ into the process.
+# With a libstdc++ of its own, it must hand no iostream to a shared library.
+set(self_contained -static-libstdc++ LINKER:--exclude-libs,ALL)
+target_link_options(shardattn_python PRIVATE ${self_contained})
+if(SKBUILD)
+  # No manylinux has the libstdc++ of GCC 16.
+  target_link_options(shardattn-server PRIVATE ${self_contained})
+endif()
 add_dependencies(shardattn_python shardattn-server)
 
 file(GLOB sources CONFIGURE_DEPENDS shardattn/*)

@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(shardattn_example LANGUAGES CXX)
 
 find_package(shardattn 0.1 REQUIRED)

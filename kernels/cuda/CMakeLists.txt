@@ -9,8 +9,7 @@ if(NOT EXISTS ${cutlass_dir})
     COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
-# CMake 3.25 does not know CUDA's C++20 flag.
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 set(fast_math --prec-div=false --ftz=true)
 
 # wgmma exists only in sm_90a, whatever else is built.

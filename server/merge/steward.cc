@@ -143,7 +143,7 @@ Task<> Steward::HandOver(Context context, std::shared_ptr<KnownCache> cache) {
     if (where.hand_over_at == Time::max()) continue;
     const ShardMask from = where.ShardsWith() - shards_.For(Phase::kDecode) - to;
     lock.unlock();
-    for (const int source : to.empty() ? to : from& shards_.reachable())
+    for (const int source : to.empty() ? to : from & shards_.reachable())
       Counted(context, &Meters::hand_overs,
               co_await MoveFrom(context, shards_, *cache, job.first, source, to, /*max_tries=*/2))
           .IgnoreError();

@@ -11,7 +11,7 @@ trap 'buildah rm "$container" >/dev/null' EXIT
 git clone --quiet --no-hardlinks "$repository" "$(buildah mount "$container")/src"
 
 # Some tests download a model.
-settings=(--env={SSL_CERT_FILE,REQUESTS_CA_BUNDLE}"=/host/ca.crt")
+settings=(--env=REQUESTS_CA_BUNDLE=/host/ca.crt)
 for name in "${!HF_HUB_@}"; do settings+=(--env="$name=${!name}"); done
 for command in demo test; do
   check "./run $command" buildah run "${in_root[@]}" "${settings[@]}" --workingdir=/src "$container" -- ./run $command

@@ -32,7 +32,7 @@ make_base() {
   chmod 755 "$root"
   debootstrap --variant=minbase bookworm "$root" >/dev/null
   rm "$root"/var/cache/apt/archives/*.deb "$root"/var/lib/apt/lists/*_*
-  tar -c -C "$root" . | import "$base" --env={CCACHE_DIR=/host/ccache,PIP_CERT=/host/ca.crt} \
+  tar -c -C "$root" . | import "$base" --env={CCACHE_DIR=/host/ccache,{PIP_CERT,SSL_CERT_FILE}=/host/ca.crt} \
     --env=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     --env=CMAKE_BUILD_PARALLEL_LEVEL="$(nproc)"
   rm -rf "$root"
