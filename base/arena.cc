@@ -114,8 +114,7 @@ size_t Arena::used() const {
 
 void CopyTo(const absl::Cord& bytes, void* to) {
   auto* next = static_cast<char*>(to);
-  // Not std::ranges::copy, which GCC 12 turns into a loop over single bytes.
-  for (const absl::string_view chunk : bytes.Chunks()) next = std::copy(chunk.begin(), chunk.end(), next);
+  for (const absl::string_view chunk : bytes.Chunks()) next = std::ranges::copy(chunk, next).out;
 }
 
 const std::byte* FlatData(const absl::Cord& bytes) {

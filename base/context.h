@@ -2,9 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <list>
 
-#include "absl/functional/any_invocable.h"
 #include "base/executor.h"
 #include "base/status.h"
 #include "base/task.h"
@@ -20,7 +20,7 @@ class Cancellation {
   // Calls `callback` if Cancel() happens while this object lives.
   class Watch {
    public:
-    Watch(Cancellation& cancellation, absl::AnyInvocable<void()> callback)
+    Watch(Cancellation& cancellation, std::move_only_function<void()> callback)
         : watches_(&cancellation.watches_),
           place_(watches_->insert(watches_->end(), this)),
           callback_(std::move(callback)) {}
@@ -34,7 +34,7 @@ class Cancellation {
     friend Cancellation;
     std::list<Watch*>* watches_;
     std::list<Watch*>::iterator place_;
-    absl::AnyInvocable<void()> callback_;
+    std::move_only_function<void()> callback_;
   };
 
   // The callbacks may destroy watches, but not this object.

@@ -2,10 +2,9 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <map>
 #include <optional>
-
-#include "absl/functional/any_invocable.h"
 
 namespace shardattn {
 
@@ -18,7 +17,7 @@ class Executor {
   // Calls `callback` on the executor at `time`, unless it is destroyed first. Make and destroy it there.
   class Timer {
    public:
-    Timer(Executor& executor, Time time, absl::AnyInvocable<void()> callback)
+    Timer(Executor& executor, Time time, std::move_only_function<void()> callback)
         : executor_(&executor),
           place_(executor.timers_.emplace(time, this)),
           callback_(std::move(callback)) {}
@@ -32,7 +31,7 @@ class Executor {
     friend Executor;
     Executor* executor_;
     std::multimap<Time, Timer*>::iterator place_;
-    absl::AnyInvocable<void()> callback_;
+    std::move_only_function<void()> callback_;
   };
 
   virtual ~Executor() = default;
@@ -41,10 +40,10 @@ class Executor {
   virtual Time Now() const = 0;
 
   // Runs `callback` later, never from within this call. Thread-safe.
-  virtual void Post(absl::AnyInvocable<void()> callback) = 0;
+  virtual void Post(std::move_only_function<void()> callback) = 0;
 
   // Calls `done` between callbacks, without sleeping, until it returns true. Call it on this executor.
-  virtual void PollUntil(absl::AnyInvocable<bool()> done) = 0;
+  virtual void PollUntil(std::move_only_function<bool()> done) = 0;
 
  protected:
   std::optional<Time> NextTimer() const {

@@ -1,7 +1,4 @@
 // Coroutines. A task and everything it awaits run on one executor, so nothing here is thread-safe.
-//
-// GCC 12 destroys a braced aggregate or a capturing lambda twice if it is a temporary inside a co_await
-// expression. Give such a value a name first.
 #pragma once
 
 #include <coroutine>

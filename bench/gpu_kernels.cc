@@ -142,7 +142,7 @@ std::vector<Workload> ChosenWorkloads(const Chosen& chosen) {
     int seed = 0;
     if (words.size() > 1 && words[0] == "random" && absl::SimpleAtoi(words[1], &seed) &&
         seeds.insert(seed).second)
-      std::ranges::move(RandomWorkloads(seed), std::back_inserter(workloads));
+      workloads.append_range(RandomWorkloads(seed));
   }
   std::erase_if(workloads, [&](const Workload& workload) { return !chosen(workload.name); });
   return workloads;

@@ -1,6 +1,7 @@
 #include "bench/random_workloads.h"
 
 #include <random>
+#include <ranges>
 
 namespace shardattn::bench {
 namespace {
@@ -55,8 +56,7 @@ class Dice {
 
   template <class T>
   T Choose(const std::vector<Weighted<T>>& choices) {
-    std::vector<double> weights(choices.size());
-    std::ranges::transform(choices, weights.begin(), &Weighted<T>::weight);
+    const auto weights = choices | std::views::transform(&Weighted<T>::weight);
     return choices[std::discrete_distribution(weights.begin(), weights.end())(random_)].value;
   }
 

@@ -4,6 +4,7 @@
 // Tensors are contiguous [tokens, heads, dim].
 #pragma once
 
+#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -11,7 +12,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/functional/any_invocable.h"
 #include "base/executor.h"
 #include "model/exchange.h"
 #include "model/lse.h"
@@ -108,7 +108,7 @@ struct BatchItem {
 
 // Runs on one of the client's threads, or at once if the call is refused. It must not block or make a
 // blocking call, but may start an asynchronous one.
-using Done = absl::AnyInvocable<void(Status)>;
+using Done = std::move_only_function<void(Status)>;
 
 class Cache {
  public:

@@ -19,7 +19,7 @@ std::pair<Done, std::future<Status>> DoneWithFuture();
 class Connection {
  public:
   // The work of one call. It starts on the lane that it is given.
-  using Work = absl::AnyInvocable<Task<Status>(Lane&)>;
+  using Work = std::move_only_function<Task<Status>(Lane&)>;
 
   static StatusOr<std::shared_ptr<Connection>> Create(const std::string& address,
                                                       const ClientOptions& options);

@@ -24,7 +24,7 @@ struct Pipe {
 };
 
 std::vector<std::string> With(std::vector<std::string> flags, const std::vector<std::string>& more) {
-  flags.insert(flags.end(), more.begin(), more.end());
+  flags.append_range(more);
   return flags;
 }
 

@@ -1,12 +1,12 @@
 // The one interface in front of the CPU and CUDA backends.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 
-#include "absl/functional/any_invocable.h"
 #include "base/executor.h"
 #include "base/status.h"
 #include "kernels/batch.h"
@@ -96,7 +96,7 @@ class Device {
   virtual Status Merge(const MergeJob& job) = 0;
 
   // Calls `done` on `executor`, where this must be called, once everything queued so far has finished.
-  virtual void WhenDone(Executor& executor, absl::AnyInvocable<void(Status)> done) = 0;
+  virtual void WhenDone(Executor& executor, std::move_only_function<void(Status)> done) = 0;
 };
 
 struct DeviceOptions {

@@ -162,7 +162,7 @@ std::optional<Cascade> FindCascade(const Batch& batch, const PoolShape& shape, s
   for (size_t i = 0; i < batch.entries.size(); ++i) {
     const BatchEntry& entry = batch.entries[i];
     std::optional<int32_t>& offset = cascade.own_offsets[entry.call];
-    if (!offset && std::ranges::count(cascade.stems.entries, entry.call, &BatchEntry::call) == 0) continue;
+    if (!offset && !std::ranges::contains(cascade.stems.entries, entry.call, &BatchEntry::call)) continue;
     if (!offset) offset = cascade.state_tokens - entry.first_token;
     for (int32_t query = 0; query < entry.queries.size(); ++query) {
       cascade.joined.push_back({{entry.call, entry.first_token + query},

@@ -39,7 +39,7 @@ Status Validate(const Contribution& contribution) {
   RETURN_IF_ERROR(ValidateName("key.id", contribution.key.id));
   RETURN_IF_ERROR(ValidateMerge(label.parts.size(), shape, DType::kFloat32));
   for (const std::string& part : label.parts) RETURN_IF_ERROR(ValidateName("a name in parts", part));
-  const std::set<absl::string_view> names(label.parts.begin(), label.parts.end());
+  const std::set<absl::string_view> names(std::from_range, label.parts);
   if (names.size() < label.parts.size()) return Invalid("parts has a name more than once");
   if (!names.contains(label.part))
     return Invalid("part is ", Quoted(label.part), ", which is not among parts");

@@ -72,7 +72,7 @@ class WorkCheck {
     if (float32_allowed_) taken.push_back(DType::kFloat32);
     taken.push_back(DType::kFloat8);
     if (stored != cache_.dtype) taken.push_back(stored);
-    if (std::ranges::count(taken, shape.dtype) > 0) return absl::OkStatus();
+    if (std::ranges::contains(taken, shape.dtype)) return absl::OkStatus();
     return Invalid(field, " has dtype ", Name(shape.dtype), "; cache ", Quoted(cache_.name), " takes ",
                    absl::StrJoin(taken, " or ", [](std::string* out, DType dtype) { *out += Name(dtype); }));
   }

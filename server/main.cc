@@ -88,9 +88,9 @@ StatusOr<Duration> DurationFlag(const absl::Flag<absl::Duration>& flag, absl::Du
 
 Status ReadRoles(ServerOptions& options) {
   const List roles = absl::GetFlag(FLAGS_roles);
-  options.merge = std::ranges::count(roles, "merge") > 0;
-  options.prefill = std::ranges::count(roles, "prefill") > 0;
-  options.decode = std::ranges::count(roles, "decode") > 0;
+  options.merge = std::ranges::contains(roles, "merge");
+  options.prefill = std::ranges::contains(roles, "prefill");
+  options.decode = std::ranges::contains(roles, "decode");
   if (roles.empty() || std::ssize(roles) != int{options.merge} + int{options.prefill} + int{options.decode}) {
     return Invalid("--roles is \"", absl::StrJoin(roles, ","),
                    "\"; it takes merge, prefill and decode, each at most once");
@@ -104,7 +104,7 @@ Status ReadRoles(ServerOptions& options) {
   for (const List* shards : {&options.prefill_shards, &options.decode_shards}) {
     if (!shards->empty() && !options.merge)
       return Invalid("--prefill_shards and --decode_shards need the merge role");
-    if (std::ranges::count(*shards, "") > 0)
+    if (std::ranges::contains(*shards, ""))
       return Invalid("--prefill_shards or --decode_shards has an empty address");
   }
   return absl::OkStatus();

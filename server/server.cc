@@ -169,9 +169,7 @@ class RunningServer final : public Server {
   }
 
   Task<> RefreshAccess(Context context) {
-    // GCC 12 miscompiles a coroutine that awaits in a condition and declares no variable: it never starts.
-    rpc::Access& access = *resources_->access;
-    while ((co_await Sleep(context, std::chrono::seconds(1))).ok()) access.Refresh();
+    while ((co_await Sleep(context, std::chrono::seconds(1))).ok()) resources_->access->Refresh();
   }
 
   Task<> RunInBackground() {

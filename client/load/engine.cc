@@ -12,7 +12,7 @@ void Grow(HostTensor& tensor, TensorShape shape, int64_t tokens) {
 
 }  // namespace
 
-Engine::Engine(const Surroundings& surroundings, Phase phase, absl::AnyInvocable<void(Engine&)> done)
+Engine::Engine(const Surroundings& surroundings, Phase phase, std::move_only_function<void(Engine&)> done)
     : surroundings_(surroundings),
       phase_(phase),
       attends_(phase == Phase::kDecode || !surroundings.plan.workload.append_prompts),

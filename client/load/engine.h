@@ -22,7 +22,7 @@ struct Surroundings {
 class Engine {
  public:
   // `done` runs after each step, on one of the client's threads, and may start the next.
-  Engine(const Surroundings& surroundings, Phase phase, absl::AnyInvocable<void(Engine&)> done);
+  Engine(const Surroundings& surroundings, Phase phase, std::move_only_function<void(Engine&)> done);
 
   // Sends each request's `kept` and `rejected` tokens. A request whose call fails is marked, and the others
   // go on.
@@ -41,7 +41,7 @@ class Engine {
   const Surroundings surroundings_;
   const Phase phase_;
   const bool attends_;
-  absl::AnyInvocable<void(Engine&)> done_;
+  std::move_only_function<void(Engine&)> done_;
   std::vector<CallOptions> options_;  // For each cache.
 
   // Of the call in flight.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numeric>
+#include <functional>
 
 namespace shardattn::load {
 
@@ -15,7 +15,7 @@ void Histogram::Add(Duration latency, int64_t times) {
   total_seconds_.fetch_add(Seconds(latency) * static_cast<double>(times), std::memory_order_relaxed);
 }
 
-int64_t Histogram::count() const { return std::accumulate(buckets_.begin(), buckets_.end(), int64_t{0}); }
+int64_t Histogram::count() const { return std::ranges::fold_left(buckets_, int64_t{0}, std::plus()); }
 
 double Histogram::Percentile(double percent) const {
   // The margin keeps 99.9% of 1000 from rounding up to rank 1000.

@@ -13,7 +13,7 @@ Time Now() { return std::chrono::steady_clock::now(); }
 }  // namespace
 
 Scheduler::Scheduler(const Surroundings& surroundings, Prefixes& prefixes, int32_t slots,
-                     absl::AnyInvocable<void(Request&)> ended)
+                     std::move_only_function<void(Request&)> ended)
     : surroundings_(surroundings),
       workload_(surroundings.plan.workload),
       recorder_(surroundings.recorder),
@@ -116,7 +116,7 @@ void Scheduler::NextTokens(Decoder& decoder) {
   std::vector<Request*>& batch = decoder.engine.requests;
   {
     const std::scoped_lock lock(mutex_);
-    batch.insert(batch.end(), decoder.joining.begin(), decoder.joining.end());
+    batch.append_range(decoder.joining);
     decoder.joining.clear();
     if (batch.empty()) {
       decoder.running = false;

@@ -18,7 +18,7 @@ class Scheduler {
   // Each request has one of `slots`, and neighbouring slots decode together. `ended` gets each request back,
   // once its sequences are released.
   Scheduler(const Surroundings& surroundings, Prefixes& prefixes, int32_t slots,
-            absl::AnyInvocable<void(Request&)> ended);
+            std::move_only_function<void(Request&)> ended);
 
   // Ends every request after its step in progress, and waits for that.
   ~Scheduler();
@@ -52,7 +52,7 @@ class Scheduler {
   Recorder& recorder_;
   Prefixes& prefixes_;
   const size_t slots_;
-  absl::AnyInvocable<void(Request&)> ended_;
+  std::move_only_function<void(Request&)> ended_;
   std::atomic<bool> stopping_ = false;
   std::deque<Engine> prefillers_;
   std::deque<Decoder> decoders_;

@@ -16,7 +16,7 @@ Workers::Workers(int count, int niceness) {
   }
 }
 
-void Workers::Post(absl::AnyInvocable<void()> job) {
+void Workers::Post(std::move_only_function<void()> job) {
   const std::scoped_lock lock(mutex_);
   jobs_.push_back(std::move(job));
   ++unfinished_;
@@ -31,7 +31,7 @@ void Workers::Drain() {
 void Workers::Work(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (posted_.wait(lock, stop, [this] { return !jobs_.empty(); })) {
-    absl::AnyInvocable<void()> job = std::move(jobs_.front());
+    std::move_only_function<void()> job = std::move(jobs_.front());
     jobs_.pop_front();
     lock.unlock();
     std::exchange(job, nullptr)();

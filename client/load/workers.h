@@ -2,11 +2,10 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
-
-#include "absl/functional/any_invocable.h"
 
 namespace shardattn::load {
 
@@ -19,7 +18,7 @@ class Workers {
   // Finishes the jobs first.
   ~Workers() { Drain(); }
 
-  void Post(absl::AnyInvocable<void()> job);
+  void Post(std::move_only_function<void()> job);
 
   // Waits until no job is queued or running.
   void Drain();
@@ -30,7 +29,7 @@ class Workers {
   std::mutex mutex_;
   std::condition_variable_any posted_;
   std::condition_variable idle_;
-  std::deque<absl::AnyInvocable<void()>> jobs_;
+  std::deque<std::move_only_function<void()>> jobs_;
   size_t unfinished_ = 0;
   std::vector<std::jthread> threads_;
 };

@@ -130,7 +130,7 @@ void Array::Export(bool writable) {
 void Array::Describe(const nb::dlpack::dltensor& tensor) {
   element_ = tensor.dtype;
   shape_.assign(tensor.shape, tensor.shape + tensor.ndim);
-  size_ = std::reduce(shape_.begin(), shape_.end(), size_t{1}, std::multiplies<size_t>());
+  size_ = std::ranges::fold_left(shape_, size_t{1}, std::multiplies<size_t>());
   contiguous_ = size_ == 0 || tensor.strides == nullptr || DenseTail(tensor).first == 0;
   memory_ = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   const int device = tensor.device.device_type;
@@ -191,8 +191,8 @@ Array Array::Another(std::string name, std::span<const int64_t> shape, ElementTy
   }
   if (!object.is_none()) return {std::move(name), object, /*writable=*/false};  // It is; asking costs time.
 
-  const std::vector<size_t> sizes(shape.begin(), shape.end());
-  const size_t bytes = std::reduce(sizes.begin(), sizes.end(), size_t{element.bits} / 8, std::multiplies());
+  const std::vector<size_t> sizes(std::from_range, shape);
+  const size_t bytes = std::ranges::fold_left(sizes, size_t{element.bits} / 8, std::multiplies());
   using Memory = std::shared_ptr<void>;
   auto* memory =
       new Memory(gpu_index_ < 0 ? AllocateOnHost(bytes) : Check(GpuAt(gpu_index_).Allocate(bytes)));

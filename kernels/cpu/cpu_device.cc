@@ -56,18 +56,16 @@ class CpuPool final : public Pool {
   ~CpuPool() override { pool_bytes_ -= shape().bytes(); }
 
   Status Append(const RowLayouts& layouts, std::span<const TileRows> writes) override {
-    queue_.Add(std::ssize(writes),
-               [this, layouts, writes = std::vector(writes.begin(), writes.end())](int64_t i) {
-                 clamped_values_ += WriteTile(pages_.bytes().data(), shape(), layouts, writes[i]);
-               });
+    queue_.Add(std::ssize(writes), [this, layouts, writes = std::vector(std::from_range, writes)](int64_t i) {
+      clamped_values_ += WriteTile(pages_.bytes().data(), shape(), layouts, writes[i]);
+    });
     return absl::OkStatus();
   }
 
   Status Read(const RowLayouts& layouts, std::span<const TileRows> reads) override {
-    queue_.Add(std::ssize(reads),
-               [this, layouts, reads = std::vector(reads.begin(), reads.end())](int64_t i) {
-                 ReadTile(pages_.bytes().data(), shape(), layouts, reads[i]);
-               });
+    queue_.Add(std::ssize(reads), [this, layouts, reads = std::vector(std::from_range, reads)](int64_t i) {
+      ReadTile(pages_.bytes().data(), shape(), layouts, reads[i]);
+    });
     return absl::OkStatus();
   }
 
@@ -81,7 +79,7 @@ class CpuPool final : public Pool {
     }
     const auto cascade = std::make_shared<const Cascade>(*std::move(found));
     const CascadeMemory memory = cascade->Divide(scratch().data());
-    const std::vector own_calls(calls.begin(), calls.end());
+    const std::vector own_calls(std::from_range, calls);
     queue_.Add(1, [=](int64_t /*index*/) { GatherQueries(*cascade, memory, own_calls); });
     for (const bool stems : {true, false}) {
       std::vector<CallIo> redirected = own_calls;
@@ -166,7 +164,7 @@ class CpuDevice final : public Device {
     return absl::OkStatus();
   }
 
-  void WhenDone(Executor& executor, absl::AnyInvocable<void(Status)> done) override {
+  void WhenDone(Executor& executor, std::move_only_function<void(Status)> done) override {
     queue_.Add(1, [&executor, done = std::move(done)](int64_t /*index*/) mutable {
       executor.Post([done = std::move(done)]() mutable { done(absl::OkStatus()); });
     });

@@ -12,7 +12,7 @@ WorkQueue::~WorkQueue() {
   changed_.notify_all();
 }
 
-void WorkQueue::Add(int64_t count, absl::AnyInvocable<void(int64_t)> body) {
+void WorkQueue::Add(int64_t count, std::move_only_function<void(int64_t)> body) {
   if (count == 0) return;
   std::unique_lock lock(mutex_);
   if (count == 1 && loops_.empty()) {

@@ -3,11 +3,10 @@
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
-
-#include "absl/functional/any_invocable.h"
 
 namespace shardattn::cpu {
 
@@ -19,13 +18,13 @@ class WorkQueue {
   ~WorkQueue();
 
   // Queues body(0) … body(count - 1). A single step with nothing before it runs at once, on this thread.
-  void Add(int64_t count, absl::AnyInvocable<void(int64_t)> body);
+  void Add(int64_t count, std::move_only_function<void(int64_t)> body);
 
   int threads() const { return static_cast<int>(threads_.size()); }
 
  private:
   struct Loop {
-    absl::AnyInvocable<void(int64_t)> body;
+    std::move_only_function<void(int64_t)> body;
     int64_t count;
     int64_t started = 0;
     int64_t finished = 0;

@@ -122,7 +122,7 @@ class CudaDevice final : public Device {
   }
 
   // Polling answers tens of microseconds sooner than a host callback or a blocking wait.
-  void WhenDone(Executor& executor, absl::AnyInvocable<void(Status)> done) override {
+  void WhenDone(Executor& executor, std::move_only_function<void(Status)> done) override {
     executor.PollUntil([this, event = RecordEvent(), done = std::move(done)]() mutable {
       if (!event.ok()) {
         done(event.status());

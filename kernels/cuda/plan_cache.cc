@@ -62,7 +62,7 @@ size_t PlanCache::Add(const std::vector<T>& array) {
   const size_t offset = CeilDiv(image_.size(), alignof(T)) * alignof(T);
   const auto added = std::as_bytes(std::span(array));
   image_.resize(offset);
-  image_.insert(image_.end(), added.begin(), added.end());
+  image_.append_range(added);
   return offset;
 }
 

@@ -109,7 +109,7 @@ double AddSoftmax(std::span<const double> logits, RowAt row, std::span<double> o
 
 std::vector<int32_t> KeyPositions(const Problem& problem) {
   std::vector<int32_t> positions(problem.k.shape.tokens);
-  std::iota(positions.begin(), positions.end(), 0);
+  std::ranges::iota(positions, 0);
   auto next = positions.begin();
   for (const PositionRange range : problem.key_positions) {
     for (int32_t position = range.begin; position < range.end; ++position) *next++ = position;

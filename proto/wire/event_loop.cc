@@ -63,7 +63,7 @@ void EventLoop::Yield() {
   if (away > kUncontended) contended_until_.store(start + kBackoff * away, std::memory_order_relaxed);
 }
 
-void EventLoop::Post(absl::AnyInvocable<void()> callback) {
+void EventLoop::Post(std::move_only_function<void()> callback) {
   const std::scoped_lock lock(mutex_);
   posted_.push_back(std::move(callback));
   has_posted_.store(true, std::memory_order_relaxed);
@@ -84,7 +84,7 @@ bool EventLoop::RunPosted() {
 bool EventLoop::RunPolls() {
   bool any_done = false;
   for (size_t i = 0; i < polls_.size();) {
-    absl::AnyInvocable<bool()> done = std::move(polls_[i]);  // It may add to the list.
+    std::move_only_function<bool()> done = std::move(polls_[i]);  // It may add to the list.
     if (done()) {
       polls_.erase(polls_.begin() + static_cast<ptrdiff_t>(i));
       any_done = true;

@@ -50,8 +50,8 @@ class EventLoop final : public Executor {
   }
 
   Time Now() const override { return std::chrono::steady_clock::now(); }
-  void Post(absl::AnyInvocable<void()> callback) override;
-  void PollUntil(absl::AnyInvocable<bool()> done) override { polls_.push_back(std::move(done)); }
+  void Post(std::move_only_function<void()> callback) override;
+  void PollUntil(std::move_only_function<bool()> done) override { polls_.push_back(std::move(done)); }
 
  private:
   bool MayPoll(Time since) const;
@@ -63,10 +63,10 @@ class EventLoop final : public Executor {
   const std::unique_ptr<grpc::CompletionQueue> queue_;
   const Duration poll_time_;
   std::atomic<Time> contended_until_;
-  std::vector<absl::AnyInvocable<bool()>> polls_;
+  std::vector<std::move_only_function<bool()>> polls_;
 
   std::mutex mutex_;
-  std::vector<absl::AnyInvocable<void()>> posted_;
+  std::vector<std::move_only_function<void()>> posted_;
   std::atomic<bool> has_posted_ = false;
   bool sleeping_ = false;
   bool alarm_set_ = false;

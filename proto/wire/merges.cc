@@ -146,7 +146,7 @@ StatusOr<CollectCall> DecodeCollectCall(const Frame& frame) {
   RETURN_IF_ERROR(ParseRequest(frame, proto));
   CollectCall call{{DecodeKey(proto.key()), proto.row_order(), DecodePositions(proto.expected())}, {}};
   ASSIGN_OR_RETURN(call.request.out_dtype, DecodeOptionalEnum("out_dtype", proto.out_dtype(), kLastDType));
-  call.request.sinks.assign(proto.sinks().begin(), proto.sinks().end());
+  call.request.sinks.assign_range(proto.sinks());
   ASSIGN_OR_RETURN(call.lse_format, DecodeResultLseFormat(proto.lse_format()));
   return call;
 }

@@ -79,7 +79,7 @@ Status DecodeWork(const Proto& proto, const Frame& frame, LayerWork& work) {
   if (!v1::Mask_IsValid(proto.mask())) return Invalid("mask has the unknown value ", proto.mask());
   work.layer = proto.layer();
   work.resend = proto.resend();
-  const auto floats = [](const auto& field) { return std::vector<float>(field.begin(), field.end()); };
+  const auto floats = [](const auto& field) { return std::vector<float>(std::from_range, field); };
   work.k_scales = floats(proto.k_scale());
   work.v_scales = floats(proto.v_scale());
   work.scoring = {.scale = proto.has_scale() ? std::optional(proto.scale()) : std::nullopt,

@@ -151,7 +151,7 @@ Status HeldSequence::Graft(const HeldSequence& source, std::span<const ForkReque
   for (const Page& page : replacing)
     allocator_.Drop(std::exchange(PageFrom(pages_, page.origin)->number, allocator_.Share(page.number)));
   for (const Page& page : added) allocator_.Share(page.number);
-  const auto middle = pages_.insert(pages_.end(), added.begin(), added.end());
+  const auto middle = pages_.insert_range(pages_.end(), added);
   std::ranges::inplace_merge(pages_, middle, {}, &Page::origin);
   Record(wanted);
   return absl::OkStatus();

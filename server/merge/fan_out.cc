@@ -110,7 +110,7 @@ ShardEntry& FanOut::EntryOn(int shard, const Entry& entry, int64_t first_token) 
   }
   ShardCall& call = calls_[index];
   auto& parts = entries_.back().parts;
-  if (std::ranges::find(parts, index, &Part::call) == parts.end()) {
+  if (!std::ranges::contains(parts, index, &Part::call)) {
     parts.push_back({index, call.request.entries.size(), call.queries.tokens()});
     call.request.entries.push_back({.sequence = entry.sequence,
                                     .queries = request_.q ? entry.range() : PositionRange(),
@@ -240,7 +240,7 @@ Status FanOut::CheckCoverage() {
     covered.clear();
     for (const Part& part : entries_[i].parts) {
       const Spans& spans = calls_[part.call].reply->covered[part.entry];
-      covered.insert(covered.end(), spans.begin(), spans.end());
+      covered.append_range(spans);
     }
     const std::string& sequence = request_.entries[i].sequence;
     StatusOr<PositionRanges> missing = Uncovered(entries_[i].visible, entries_[i].last_epoch, covered);

@@ -80,7 +80,7 @@ bool Whereabouts::Erase(int shard, int32_t layer, const Spans& spans) {
 }
 
 void Whereabouts::Replace(int shard, const LayerSpans& layers, uint64_t ticket) {
-  if (layers.empty() && std::ranges::count(holders_, shard, &Holder::shard) == 0) return;
+  if (layers.empty() && !std::ranges::contains(holders_, shard, &Holder::shard)) return;
   Holder& holder = HolderFor(shard);
   if (ticket < holder.ticket) return;
   holder.ticket = ticket;

@@ -21,11 +21,11 @@ Task<StatusOr<Proto>> Reply(Task<StatusOr<T>> call) {
 // For a RenewRequest or a ReleaseRequest. `call(context, cache, ids)` returns a Task<Status>.
 template <class Request, class Call>
 Method IdsMethod(std::string name, Call call) {
-  return Unary<Request>(
-      std::move(name), [call](Context context, const Request& request) -> Task<StatusOr<v1::Empty>> {
-        const std::vector<std::string> sequences(request.sequences().begin(), request.sequences().end());
-        co_return co_await Reply(call(context, request.cache(), sequences));
-      });
+  return Unary<Request>(std::move(name),
+                        [call](Context context, const Request& request) -> Task<StatusOr<v1::Empty>> {
+                          const std::vector<std::string> sequences(std::from_range, request.sequences());
+                          co_return co_await Reply(call(context, request.cache(), sequences));
+                        });
 }
 
 template <class Caches, class Sequences>

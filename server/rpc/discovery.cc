@@ -100,7 +100,7 @@ bool Discovery::Update() {
   std::erase_if(numbers_, [&](const auto& member) {
     const auto& [address, number] = member;
     const auto name = [](const Wanted& some) { return some.info.name; };
-    if (shards_.reachable().Has(number) || std::ranges::count(wanted, address, name) > 0) return false;
+    if (shards_.reachable().Has(number) || std::ranges::contains(wanted, address, name)) return false;
     spdlog::info("shard {} has left", address);
     shards_.Leave(number);
     return true;

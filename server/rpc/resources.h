@@ -16,7 +16,7 @@ namespace shardattn::rpc {
 class Budget {
  public:
   // Gives its amount back when destroyed.
-  using Share = std::unique_ptr<void, absl::AnyInvocable<void(void*)>>;
+  using Share = std::unique_ptr<void, std::move_only_function<void(void*)>>;
 
   explicit Budget(size_t limit) : limit_(limit) {}
 

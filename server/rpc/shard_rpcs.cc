@@ -32,7 +32,7 @@ Task<StatusOr<v1::GetStateResponse>> GetState(Shard& shard, Context context,
 Task<StatusOr<v1::ListHoldingsResponse>> ListHoldings(Shard& shard, Context context,
                                                       const v1::ListHoldingsRequest& request) {
   CO_ASSIGN_OR_RETURN(const CacheSpec cache, wire::Decode(request.cache()));
-  const std::vector<std::string> sequences(request.sequences().begin(), request.sequences().end());
+  const std::vector<std::string> sequences(std::from_range, request.sequences());
   CO_ASSIGN_OR_RETURN(const std::vector<Holding> holdings,
                       co_await shard.ListHoldings(context, cache, sequences));
   v1::ListHoldingsResponse response;

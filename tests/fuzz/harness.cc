@@ -38,7 +38,7 @@ class SmallDevice final : public Device {
   }
   StatusOr<std::unique_ptr<Pin>> PinHostMemory(std::span<std::byte> /*memory*/) override { return nullptr; }
   Status Merge(const MergeJob& job) override { return cpu_->Merge(job); }
-  void WhenDone(Executor& executor, absl::AnyInvocable<void(Status)> done) override {
+  void WhenDone(Executor& executor, std::move_only_function<void(Status)> done) override {
     cpu_->WhenDone(executor, std::move(done));
   }
 

@@ -62,7 +62,7 @@ TEST(PiecesTest, PiecesAreValidSmallAndAddUpToTheCall) {
           ASSERT_EQ(first_token, q.shape.tokens);
           ASSERT_LE(StateBytes(piece.OutShape(cache)), kPieceBytes);
           q.Append(*piece.q);
-          reads.insert(reads.end(), piece.entries.begin(), piece.entries.end());
+          reads.append_range(piece.entries);
         }
       }
     }

@@ -10,7 +10,7 @@ namespace shardattn::testing {
 using Flags = std::vector<std::string>;
 
 inline Flags operator+(Flags flags, const Flags& more) {
-  flags.insert(flags.end(), more.begin(), more.end());
+  flags.append_range(more);
   return flags;
 }
 
@@ -31,7 +31,7 @@ class LoggedServer {
   std::string log() const { return folder_.Read("log"); }
 
   bool EventuallyLogs(const std::string& text) const {
-    return Eventually([&] { return log().find(text) != std::string::npos; });
+    return Eventually([&] { return log().contains(text); });
   }
 
  private:

@@ -99,7 +99,7 @@ class SimulatedDevice final : public Device {
   StatusOr<std::unique_ptr<Pin>> PinHostMemory(std::span<std::byte> /*memory*/) override { return nullptr; }
   Status Merge(const MergeJob& /*job*/) override { return absl::InternalError("no state is that large"); }
 
-  void WhenDone(Executor& /*executor*/, absl::AnyInvocable<void(Status)> done) override {
+  void WhenDone(Executor& /*executor*/, std::move_only_function<void(Status)> done) override {
     free_at_ = std::max(free_at_, world_.Now()) + world_.UpTo(std::chrono::microseconds(400));
     world_.After(free_at_ - world_.Now(), [done = std::move(done)]() mutable { done(absl::OkStatus()); });
   }

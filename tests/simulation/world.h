@@ -15,10 +15,10 @@ class World final : public Executor {
   explicit World(uint64_t seed) : random_(seed) {}
 
   Time Now() const override { return now_; }
-  void Post(absl::AnyInvocable<void()> callback) override { After({}, std::move(callback)); }
-  void PollUntil(absl::AnyInvocable<bool()> /*done*/) override { std::abort(); }
+  void Post(std::move_only_function<void()> callback) override { After({}, std::move(callback)); }
+  void PollUntil(std::move_only_function<bool()> /*done*/) override { std::abort(); }
 
-  void After(Duration time, absl::AnyInvocable<void()> callback) {
+  void After(Duration time, std::move_only_function<void()> callback) {
     events_.emplace(now_ + time, std::move(callback));
   }
 
@@ -103,7 +103,7 @@ class World final : public Executor {
   }
 
   Time now_;
-  std::multimap<Time, absl::AnyInvocable<void()>> events_;
+  std::multimap<Time, std::move_only_function<void()>> events_;
   std::mt19937_64 random_;
   Cancellation never_;
 };

@@ -24,7 +24,7 @@ namespace testing {
 // For a Status with `code` whose message contains `text`.
 MATCHER_P2(Fails, code, text,
            absl::StrCat("fails with ", absl::StatusCodeToString(code), " and says ", text)) {
-  return arg.code() == code && std::string(arg.message()).find(text) != std::string::npos;
+  return arg.code() == code && std::string(arg.message()).contains(text);
 }
 
 }  // namespace testing

@@ -72,7 +72,7 @@ PagedBatch::PagedBatch(Rig& rig, std::vector<reference::Problem> problems, const
                                         .value_dim = static_cast<int32_t>(first.v.shape.dim),
                                         .deterministic = options.deterministic}));
   std::vector<int32_t> pages(used);
-  std::iota(pages.begin(), pages.end(), pool_->shape().pages - used);
+  std::ranges::iota(pages, pool_->shape().pages - used);
   std::ranges::shuffle(pages, std::mt19937(used));
   for (Tile& tile : batch_.tiles) tile = Tile(pages[tile.page()], tile.positions());
   if (options.poison) Poison(pages);

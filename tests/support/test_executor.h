@@ -18,13 +18,13 @@ class TestExecutor final : public Executor {
   Time Now() const override { return now_; }
   void Advance(Duration time) { now_ = Now() + time; }
 
-  void Post(absl::AnyInvocable<void()> callback) override {
+  void Post(std::move_only_function<void()> callback) override {
     const std::scoped_lock lock(mutex_);
     callbacks_.push_back(std::move(callback));
     posted_.notify_one();
   }
 
-  void PollUntil(absl::AnyInvocable<bool()> done) override {
+  void PollUntil(std::move_only_function<bool()> done) override {
     Post([this, done = std::move(done)]() mutable {
       if (!done()) PollUntil(std::move(done));
     });
@@ -59,7 +59,7 @@ class TestExecutor final : public Executor {
   std::atomic<Time> now_;
   std::mutex mutex_;
   std::condition_variable posted_;
-  std::deque<absl::AnyInvocable<void()>> callbacks_;
+  std::deque<std::move_only_function<void()>> callbacks_;
   Cancellation never_;
 };
 

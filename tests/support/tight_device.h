@@ -24,7 +24,7 @@ class TightDevice final : public Device {
     return std::make_unique<TightPool>(*this, Must(cpu_->CreatePool(shape)));
   }
 
-  void WhenDone(Executor& executor, absl::AnyInvocable<void(Status)> done) override {
+  void WhenDone(Executor& executor, std::move_only_function<void(Status)> done) override {
     cpu_->WhenDone(executor, [status = Try(Step::kWait), done = std::move(done)](const Status&) mutable {
       done(status);
     });
