@@ -22,7 +22,8 @@ constexpr int kLongPlan = 6;
 template <int kWidth, int kMaxWarps>
 __device__ __forceinline__ bool JoinWarps(const RowShare<kWidth>& share, State<kWidth>& state, int warps) {
   __shared__ alignas(16) float rows[kMaxWarps][kWidth * kWarpLanes];
-  __shared__ Mass masses[kMaxWarps];
+  __shared__ alignas(Mass) std::byte storage[kMaxWarps * sizeof(Mass)];  // It may not have initializers.
+  auto* masses = reinterpret_cast<Mass*>(storage);
   share.StorePart(state, masses[Warp()], rows[Warp()]);
   __syncthreads();
   if (Warp() > 0) return false;
