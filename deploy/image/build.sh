@@ -8,7 +8,7 @@ programs=(shardattn-server shardattn-load shardattn-ctl)
 source /opt/toolchain/environment
 export CCACHE_BASEDIR=$PWD
 cmake -S . -B build -G Ninja -DSHARDATTN_TESTS=OFF -DCMAKE_{CXX,CUDA}_COMPILER_LAUNCHER=ccache \
-  --no-warn-unused-cli "$@"
+  -Wno-unused-cli "$@"
 cmake --build build --target "${programs[@]}"
 install -D --strip -t /out/bin "${programs[@]/#/build/bin/}"
 install -D --strip -t /out/lib /opt/toolchain/gcc/lib/{libstdc++.so.6,libgcc_s.so.1}
