@@ -17,5 +17,5 @@ rm -r build
 
 # Debian's libraries come as packages rather than copies, so that scanners see their versions. dpkg knows some of
 # them under /lib and some under /usr/lib.
-ldd /out/bin/* | awk '$2 == "=>" && $3 !~ "^/opt/" { sub("^(/usr)?", "*", $3); print $3 }' | sort -u |
+ldd /out/bin/* | awk '$2 == "=>" && $3 ~ "^(/usr)?/lib/" { sub("^(/usr)?", "*", $3); print $3 }' | sort -u |
   xargs dpkg-query --search | cut -d: -f1 | sort -u >/out/packages
