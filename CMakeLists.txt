@@ -54,9 +54,9 @@ if(SHARDATTN_CUDA)
     endif()
   endif()
   enable_language(CUDA)
-  # nvcc's host compiler may be an older GCC, whose libstdc++ must not be the one that is linked.
-  set(CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES "")
   find_package(CUDAToolkit 12.5 REQUIRED)
+  # nvcc's host compiler may be an older GCC, whose libstdc++ must not be the one that is linked.
+  set(CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES ${CUDAToolkit_LIBRARY_DIR})
 endif()
 
 include(cmake/Dependencies.cmake)
