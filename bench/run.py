@@ -26,11 +26,15 @@ KERNEL_ALONE = {
 }
 
 
-def rows_of(*command: str | Path, given: str = "") -> dict[str, Row]:
-    result = subprocess.run(command, input=given, stdout=subprocess.PIPE, text=True, check=False)
+def parse(lines: str) -> dict[str, Row]:
+    return {row["workload"]: row for row in map(json.loads, lines.splitlines())}
+
+
+def rows_of(program: Path, pattern: str) -> dict[str, Row]:
+    result = subprocess.run([program, pattern], stdout=subprocess.PIPE, text=True, check=False)
     if result.returncode != 0:
-        raise SystemExit(f"{command[0]} failed with status {result.returncode}")
-    return {row["workload"]: row for row in map(json.loads, result.stdout.splitlines())}
+        raise SystemExit(f"{program} failed with status {result.returncode}")
+    return parse(result.stdout)
 
 
 def peer_rows(script: str, modules: list[str], *arguments: str, given: str = "") -> dict[str, Row]:
@@ -38,7 +42,12 @@ def peer_rows(script: str, modules: list[str], *arguments: str, given: str = "")
     if missing:
         print(f"{script} is skipped: it needs the modules {', '.join(missing)}", file=sys.stderr)
         return {}
-    return rows_of(sys.executable, "-W", "ignore", HERE / script, *arguments, given=given)
+    command: list[str | Path] = [sys.executable, "-W", "ignore", HERE / script, *arguments]
+    result = subprocess.run(command, input=given, stdout=subprocess.PIPE, text=True, check=False)
+    if result.returncode != 0:
+        print(f"{script} failed with status {result.returncode}, so rows lack that peer", file=sys.stderr)
+        return {}
+    return parse(result.stdout)
 
 
 def with_peers(rows: dict[str, Row], peers: dict[str, list[str]]) -> dict[str, Row]:
