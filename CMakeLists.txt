@@ -18,6 +18,8 @@ endif()
 option(SHARDATTN_CUDA "Build the CUDA backend" ${cuda_by_default})
 option(SHARDATTN_PYTHON "Build the Python package" OFF)
 option(SHARDATTN_TESTS "Build the tests and benchmarks" ON)
+# Most of a file's time goes on its headers, so compiling a target's files together halves the build.
+option(CMAKE_UNITY_BUILD "Compile several C++ files at once" ON)
 set(SHARDATTN_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -29,11 +31,13 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)  # So that ccache serves a build in another folder.
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-# Debian's Abseil includes <ciso646>, which has a #warning.
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-cpp>")
+# Debian's Abseil includes <ciso646>, which has a #warning. In a unity build GCC takes each file for a header.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-cpp>"
+  $<$<AND:$<BOOL:${CMAKE_UNITY_BUILD}>,$<COMPILE_LANG_AND_ID:CXX,GNU>>:-Wno-subobject-linkage>)
 include_directories(${PROJECT_SOURCE_DIR})
 
 # A packed program finds its libraries beside it. Unlike RUNPATH, RPATH also serves their own dependencies.

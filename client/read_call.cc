@@ -8,9 +8,9 @@ namespace shardattn::client {
 namespace {
 
 // Below what a server would cut further, so that each request has one reply.
-constexpr size_t kPieceBytes = size_t{1} << 20;
+constexpr size_t kReadPieceBytes = size_t{1} << 20;
 
-std::string Describe(const std::pair<TensorShape, TensorShape>& shapes) {
+std::string DescribeShapes(const std::pair<TensorShape, TensorShape>& shapes) {
   const auto one = [](const TensorShape& shape) {
     return shape.dim == 0
                ? "none"
@@ -24,9 +24,9 @@ StatusOr<Fetch> FormOf(const CacheSpec& cache, int32_t tokens,
   for (const Fetch form : {Fetch::k16Bit, Fetch::kAsStored}) {
     if (cache.FetchShapes(form, tokens) == shapes) return form;
   }
-  return Invalid("k and v are ", Describe(shapes), "; cache ", Quoted(cache.name), " gives ",
-                 Describe(cache.FetchShapes(Fetch::k16Bit, tokens)), ", or as stored ",
-                 Describe(cache.FetchShapes(Fetch::kAsStored, tokens)));
+  return Invalid("k and v are ", DescribeShapes(shapes), "; cache ", Quoted(cache.name), " gives ",
+                 DescribeShapes(cache.FetchShapes(Fetch::k16Bit, tokens)), ", or as stored ",
+                 DescribeShapes(cache.FetchShapes(Fetch::kAsStored, tokens)));
 }
 
 void CopyInto(MutableTensorView all, int64_t first_token, const Tensor& piece) {
@@ -50,7 +50,7 @@ Status Read(Connection& connection, const CacheSpec& cache, int32_t layer, const
     return Invalid("k or v has no data");
 
   const Time deadline = connection.DeadlineFor(timeout);
-  const int32_t step = FetchPieceTokens(cache, *request.fetch, kPieceBytes);
+  const int32_t step = FetchPieceTokens(cache, *request.fetch, kReadPieceBytes);
   static const std::string kMethod = wire::MethodPath(wire::kAttentionService, "ReadStream");
   const auto read_piece = [&](Lane& lane, size_t index) -> Task<Status> {
     const int32_t first = static_cast<int32_t>(index) * step;

@@ -5,6 +5,8 @@ add_library(shardattn_server_core STATIC
   merge/placement.cc merge/search.cc merge/sequences.cc merge/shard_set.cc merge/steward.cc merge/whereabouts.cc
   metrics/nvtx.cc
   shard/attend_job.cc shard/device_queue.cc shard/fetch_job.cc shard/local_shard.cc)
+# The unchecked simulation links its own in place of this one.
+set_source_files_properties(merge/coverage.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(shardattn_server_core PUBLIC shardattn_kernels shardattn_model)
 if(SHARDATTN_CUDA)
   target_compile_definitions(shardattn_server_core PUBLIC SHARDATTN_NVTX)

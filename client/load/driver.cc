@@ -22,8 +22,6 @@ constexpr Duration kRest = milliseconds(100);
 constexpr Duration kFirstMomentGap = milliseconds(250);
 constexpr size_t kMaxMoments = 256;
 
-Time Now() { return std::chrono::steady_clock::now(); }
-
 class Driver {
  public:
   Driver(const Rig& rig, const Load& load)

@@ -49,7 +49,7 @@ void Engine::Call() {
     tensors.q = inputs.q;
     tensors.out = {shape, out_.mutable_view().data};
   }
-  sent_ = std::chrono::steady_clock::now();
+  sent_ = Now();
   surroundings_.caches.driven(route.cache)
       .AttendAsync(route.layer, batch_, tensors, options_[route.cache],
                    [this](const Status& status) { Answered(status); });
@@ -88,7 +88,7 @@ void Engine::Answered(const Status& status) {
     MarkFailed(status);
     return Call();
   }
-  const Time now = std::chrono::steady_clock::now();
+  const Time now = Now();
   ++surroundings_.recorder.calls;
   surroundings_.recorder.AddLatency(phase_ == Phase::kDecode ? Metric::kDecodeCall : Metric::kPrefillCall,
                                     sent_, now);

@@ -8,6 +8,7 @@
 
 namespace shardattn::load {
 
+inline Time Now() { return std::chrono::steady_clock::now(); }
 inline double Seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
 
 // Counts latencies in constant memory, to within 0.4%. Thread-safe, without locks.

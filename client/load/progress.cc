@@ -22,7 +22,7 @@ Progress::Progress(const Plan& plan, const Load& load)
       load_(load),
       terminal_(isatty(STDERR_FILENO) == 1),
       gap_(std::chrono::milliseconds(terminal_ ? 500 : 5000)),
-      next_(std::chrono::steady_clock::now() + gap_) {}
+      next_(Now() + gap_) {}
 
 Progress::~Progress() {
   if (terminal_ && shown_.seconds > 0) absl::FPrintF(stderr, kEraseLine);
@@ -30,7 +30,7 @@ Progress::~Progress() {
 
 void Progress::Show(const Counts& totals, const Histogram& per_token) {
   const Counts recent = totals - std::exchange(shown_, totals);
-  next_ = std::chrono::steady_clock::now() + gap_;
+  next_ = Now() + gap_;
   const std::string line = absl::StrFormat(
       "%s: %.0f%s s, %d%s requests, %s tokens/s, %s calls/s, per token p99 %s, %d failed", Describe(load_),
       totals.seconds, plan_.duration ? absl::StrFormat("/%.0f", Seconds(plan_.warmup + *plan_.duration)) : "",

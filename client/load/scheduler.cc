@@ -8,8 +8,6 @@ namespace {
 // One for each connection that blocking calls have.
 const int kForkers = ClientOptions().connections;
 
-Time Now() { return std::chrono::steady_clock::now(); }
-
 }  // namespace
 
 Scheduler::Scheduler(const Surroundings& surroundings, Prefixes& prefixes, int32_t slots,

@@ -4,7 +4,6 @@
 #include <cstring>
 #include <map>
 #include <new>
-#include <numeric>
 
 #include "absl/strings/str_join.h"
 #include "client/gpu.h"

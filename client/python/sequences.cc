@@ -17,7 +17,7 @@ SequenceHandle NewSequence(const CacheHandle& self, nb::handle label, nb::handle
   return {self, self.cache.NewSequence(As<std::string>("label", label), time)};
 }
 
-SequenceHandle Open(const CacheHandle& self, nb::handle state) {
+SequenceHandle OpenSequence(const CacheHandle& self, nb::handle state) {
   const auto text = As<std::string>("state", state);
   return {self, Blocking([&] { return self.cache.Open(text); })};
 }
@@ -142,7 +142,7 @@ std::vector<Sequence> ToSequences(nb::handle list) {
 void BindSequences(Classes& classes) {
   classes.cache
       .def("sequence", &NewSequence, Argument("label") = "", nb::kw_only(), Argument("lease") = nb::none())
-      .def("open", &Open, Argument("state"))
+      .def("open", &OpenSequence, Argument("state"))
       .def("list_sequences", &ListSequences)
       .def("release", &Release, Argument("sequences"));
   classes.sequence.def_prop_ro("id", [](const SequenceHandle& self) { return Text(self.sequence.id()); })

@@ -9,6 +9,7 @@ if(NOT EXISTS ${cutlass_dir})
     COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
+set(CMAKE_UNITY_BUILD OFF)  # These files are small so that they compile in parallel.
 add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 set(fast_math --prec-div=false --ftz=true)
 

@@ -8,8 +8,8 @@
 namespace shardattn::wire {
 namespace {
 
-constexpr int kOField = v1::MergeRequest::kOFieldNumber;
-constexpr int kLseField = v1::MergeRequest::kLseFieldNumber;
+constexpr int kStateOField = v1::MergeRequest::kOFieldNumber;
+constexpr int kStateLseField = v1::MergeRequest::kLseFieldNumber;
 
 using PositionProtos = google::protobuf::RepeatedPtrField<v1::Positions>;
 
@@ -33,8 +33,8 @@ StatusOr<AttentionState> DecodeState(const std::string& which, const TensorShape
 }
 
 void AddState(const AttentionState& state, Frame& frame) {
-  frame.tensors.push_back({kOField, state.o.bytes});
-  frame.tensors.push_back({kLseField, state.lse.bytes});
+  frame.tensors.push_back({kStateOField, state.o.bytes});
+  frame.tensors.push_back({kStateLseField, state.lse.bytes});
 }
 
 void EncodeKey(const MergeKey& key, v1::MergeKey& proto) {
@@ -88,8 +88,8 @@ StatusOr<MergeCall> DecodeMergeCall(const Frame& frame) {
     RETURN_IF_ERROR(Validate(call.out_lse_format, shape));
   }
 
-  const std::vector<absl::Cord> os = frame.RepeatedBytes(kOField);
-  const std::vector<absl::Cord> lses = frame.RepeatedBytes(kLseField);
+  const std::vector<absl::Cord> os = frame.RepeatedBytes(kStateOField);
+  const std::vector<absl::Cord> lses = frame.RepeatedBytes(kStateLseField);
   if (os.size() != lses.size()) return Invalid("o has ", os.size(), " states, but lse has ", lses.size());
   RETURN_IF_ERROR(ValidateMerge(os.size(), shape, call.out_dtype));
   for (size_t i = 0; i < os.size(); ++i) {
@@ -121,7 +121,7 @@ StatusOr<Contribution> DecodeContribution(const Frame& frame) {
   ASSIGN_OR_RETURN(const TensorShape shape, DecodeShape("o", proto.o_shape()));
   ASSIGN_OR_RETURN(const LseFormat format, DecodeStateLseFormat(proto.lse_format(), shape));
   ASSIGN_OR_RETURN(AttentionState state,
-                   DecodeState("", shape, format, frame.Bytes(kOField), frame.Bytes(kLseField)));
+                   DecodeState("", shape, format, frame.Bytes(kStateOField), frame.Bytes(kStateLseField)));
   return Contribution{DecodeKey(proto.key()),
                       {{proto.parts().begin(), proto.parts().end()},
                        proto.part(),

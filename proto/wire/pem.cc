@@ -26,10 +26,10 @@ struct Free {
 
 using Certificate = std::unique_ptr<X509, Free<X509_free>>;
 using Key = std::unique_ptr<EVP_PKEY, Free<EVP_PKEY_free>>;
-using Reader = std::unique_ptr<BIO, Free<BIO_free>>;
+using Bio = std::unique_ptr<BIO, Free<BIO_free>>;
 
-Reader ReaderOf(const std::string& text) {
-  return Reader(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())));
+Bio BioOf(const std::string& text) {
+  return Bio(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())));
 }
 
 // Otherwise OpenSSL would ask at the terminal.
@@ -49,7 +49,7 @@ StatusOr<std::vector<Certificate>> ReadCertificates(const SecretFile& file) {
   ASSIGN_OR_RETURN(const std::string text, file.Read());
   const std::vector<absl::string_view> around = absl::StrSplit(text, "-----BEGIN CERTIFICATE-----");
   if (around.size() == 1) return file.Wrong("has no certificate in PEM form (-----BEGIN CERTIFICATE-----)");
-  const Reader reader = ReaderOf(text);
+  const Bio reader = BioOf(text);
   std::vector<Certificate> certificates;
   while (X509* next = PEM_read_bio_X509(reader.get(), nullptr, NoPassword, nullptr))
     certificates.emplace_back(next);
@@ -62,7 +62,7 @@ StatusOr<std::vector<Certificate>> ReadCertificates(const SecretFile& file) {
 
 StatusOr<Key> ReadKey(const SecretFile& file) {
   ASSIGN_OR_RETURN(const std::string text, file.Read());
-  Key key(PEM_read_bio_PrivateKey(ReaderOf(text).get(), nullptr, NoPassword, nullptr));
+  Key key(PEM_read_bio_PrivateKey(BioOf(text).get(), nullptr, NoPassword, nullptr));
   if (key != nullptr) return key;
   return file.Wrong(absl::StrContains(text, "ENCRYPTED") ? "is encrypted; `openssl pkey` removes the password"
                                                          : "has no private key in PEM form");

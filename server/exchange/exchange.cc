@@ -25,7 +25,7 @@ size_t BytesOf(const Contribution& contribution) {
   return bytes;
 }
 
-Status About(const MergeKey& key, const Status& status) {
+Status AboutMerge(const MergeKey& key, const Status& status) {
   if (status.ok()) return status;
   Status named = Error(status.code(), Describe(key), ": ", status.message());
   status.ForEachPayload(
@@ -52,13 +52,13 @@ Status Exchange::Contribute(Time now, Contribution contribution) {
       waiter->executor.Post([waiter] { waiter->changed.NotifyAll(); });
     }
   }
-  return About(key, status);
+  return AboutMerge(key, status);
 }
 
 Task<StatusOr<AttentionState>> Exchange::Collect(Context context, const CollectRequest& request) {
   CO_RETURN_IF_ERROR(Validate(request));
   StatusOr<std::vector<AttentionState>> states = co_await Await(context, request);
-  CO_RETURN_IF_ERROR(About(request.key, states.status()));
+  CO_RETURN_IF_ERROR(AboutMerge(request.key, states.status()));
   co_return co_await Join(context, *std::move(states), request);
 }
 

@@ -70,7 +70,7 @@ Task<StatusOr<v1::GetUsageResponse>> GetUsage(Catalog& catalog, Context context,
   co_return response;
 }
 
-Task<StatusOr<v1::Cache>> CreateCache(Catalog& catalog, Context context, const v1::Cache& request) {
+Task<StatusOr<v1::Cache>> CreateCacheEverywhere(Catalog& catalog, Context context, const v1::Cache& request) {
   CO_ASSIGN_OR_RETURN(const CacheSpec cache, wire::Decode(request));
   CO_RETURN_IF_ERROR(co_await catalog.Create(context, cache));
   co_return wire::Encode(cache);
@@ -86,7 +86,8 @@ Task<StatusOr<v1::ListShardsResponse>> ListShards(Catalog& catalog, Context /*co
   co_return wire::Encode(catalog.shards().List());
 }
 
-Task<StatusOr<v1::Empty>> Fork(Sequences& sequences, Context context, const v1::ForkRequest& request) {
+Task<StatusOr<v1::Empty>> ForkEverywhere(Sequences& sequences, Context context,
+                                         const v1::ForkRequest& request) {
   const ForkRequest fork = wire::Decode(request);
   co_return co_await Reply(sequences.Fork(context, request.cache(), fork));
 }
@@ -107,12 +108,12 @@ Service AttentionRpcs(MergeService& merge, size_t max_message_bytes, bool one_ow
     return Reply(sequences.Move(context, request.cache(), request.sequence(), request.shard()));
   };
   std::vector<Method> methods = {
-      Unary<v1::Cache>("CreateCache", std::bind_front(CreateCache, std::ref(catalog))),
+      Unary<v1::Cache>("CreateCache", std::bind_front(CreateCacheEverywhere, std::ref(catalog))),
       Unary<v1::GetCacheRequest>("GetCache", std::bind_front(GetCache, std::ref(catalog))),
       Unary<v1::GetCacheRequest>("GetUsage", std::bind_front(GetUsage, std::ref(catalog))),
       Unary<v1::ListShardsRequest>("ListShards", std::bind_front(ListShards, std::ref(catalog))),
       Unary<v1::GetSequenceRequest>("GetSequence", get),
-      Unary<v1::ForkRequest>("Fork", std::bind_front(Fork, std::ref(sequences))),
+      Unary<v1::ForkRequest>("Fork", std::bind_front(ForkEverywhere, std::ref(sequences))),
       Unary<v1::TruncateRequest>("Truncate", truncate),
       Unary<v1::MoveRequest>("Move", move),
       {"Attend", std::bind_front(AttendWhole, std::ref(merge), /*attends=*/true, max_message_bytes)},

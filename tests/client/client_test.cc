@@ -4,14 +4,12 @@
 #include <thread>
 
 #include "kernels/reference/reference.h"
+#include "tests/support/dtypes.h"
 #include "tests/support/group_test.h"
 #include "tests/support/rig.h"
 
 namespace shardattn::testing {
 namespace {
-
-constexpr DType kBf16 = DType::kBFloat16;
-constexpr DType kFp32 = DType::kFloat32;
 
 using ClientTest = GroupTest<2, 100>;
 

@@ -6,12 +6,11 @@
 #include "kernels/reference/reference.h"
 #include "proto/wire/region.h"
 #include "proto/wire/status.h"
+#include "tests/support/dtypes.h"
 #include "tests/support/servers.h"
 
 namespace shardattn::testing {
 namespace {
-
-constexpr DType kBf16 = DType::kBFloat16;
 
 void Check(cudaError_t error) { Must(cuda::ToStatus(error, "run a test")); }
 

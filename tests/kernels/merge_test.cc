@@ -6,12 +6,11 @@
 #include "kernels/state.h"
 #include "kernels/types/floats.h"
 #include "tests/support/backends.h"
+#include "tests/support/dtypes.h"
 #include "tests/support/paged_batch.h"
 
 namespace shardattn::testing {
 namespace {
-
-constexpr DType kFp32 = DType::kFloat32;
 
 StateTensors Row(float o, float lse) {
   return {HostTensor({kFp32, 1, 1, 64}, o), HostTensor({kFp32, 1, 1, 1}, lse)};

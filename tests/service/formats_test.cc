@@ -1,11 +1,11 @@
 // Compressed caches, and reading tokens back, through real processes.
 #include "kernels/reference/reference.h"
+#include "tests/support/dtypes.h"
 #include "tests/support/group_test.h"
 
 namespace shardattn::testing {
 namespace {
 
-constexpr DType kBf16 = DType::kBFloat16;
 constexpr KvFormat kCompressed[] = {KvFormat::kFp8, KvFormat::kQ8, KvFormat::kQ4};
 
 using ServedFormatsTest = GroupTest<3, 100>;

@@ -4,12 +4,11 @@
 #include "kernels/reference/reference.h"
 #include "shardattn/v1/merge.grpc.pb.h"
 #include "tests/support/backends.h"
+#include "tests/support/dtypes.h"
 #include "tests/support/servers.h"
 
 namespace shardattn::testing {
 namespace {
-
-constexpr DType kFp32 = DType::kFloat32;
 
 // Large enough for a server with a GPU to merge there.
 constexpr TensorShape kShape{kFp32, 4, 4, 16384};

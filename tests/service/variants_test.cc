@@ -1,14 +1,13 @@
 // Latent attention, fp8 input, and the variants of masks and scores, across shards.
 #include <random>
 
+#include "tests/support/dtypes.h"
 #include "tests/support/group_test.h"
 #include "tests/support/paged_batch.h"
 
 namespace shardattn::testing {
 namespace {
 
-constexpr DType kBf16 = DType::kBFloat16;
-constexpr DType kFp32 = DType::kFloat32;
 constexpr DType kFloat8 = DType::kFloat8;
 
 using FineSpansTest = GroupTest<3, 4>;

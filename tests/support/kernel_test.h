@@ -5,14 +5,11 @@
 #include <deque>
 
 #include "tests/support/backends.h"
+#include "tests/support/dtypes.h"
 #include "tests/support/paged_batch.h"
 
 namespace shardattn::testing {
 
-inline constexpr DType kBf16 = DType::kBFloat16;
-inline constexpr DType kFp16 = DType::kFloat16;
-inline constexpr DType kFp32 = DType::kFloat32;
-inline constexpr DType kFp8 = DType::kScaledFloat8;
 inline constexpr int kDim = 64;
 
 // Numbers of queries that take one head to the kernel for few rows, and to the one for many.
