@@ -84,7 +84,7 @@ int32_t PartTiles(const Batch& batch, const BatchEntry& entry, const PlanOptions
          options.step_tiles;
 }
 
-// Leaves a few workers out if the rest then get the same number of blocks, and so tend to end together.
+// For blocks of about one size: leaves a few workers out if the rest then get as many each, and end together.
 int32_t EvenWorkers(int64_t blocks, int32_t workers) {
   const int64_t rounds = std::max<int64_t>(1, CeilDiv<int64_t>(blocks, workers));
   const auto even = static_cast<int32_t>(CeilDiv(blocks, rounds));
@@ -196,7 +196,8 @@ Plan MakePlan(const Batch& batch, std::span<const BatchEntry> entries, std::span
     cost += Cost(block, options);
     dearest = std::max(dearest, Cost(block, options));
   }
-  const int32_t workers = EvenWorkers(std::ssize(blocks), options.workers);
+  const bool alike = dearest * std::ssize(blocks) <= cost + cost / kSlackDivisor;
+  const int32_t workers = alike ? EvenWorkers(std::ssize(blocks), options.workers) : options.workers;
   // Each worker may pay for one more item than there are blocks: the part that it splits off.
   const int64_t share =
       std::max<int64_t>(CeilDiv<int64_t>(cost, workers), options.min_share) + options.item_cost;

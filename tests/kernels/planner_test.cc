@@ -61,6 +61,15 @@ TEST(PlannerTest, SequencesThatNearlyFitAreNotSplit) {
   EXPECT_TRUE(MakePlan(batch, batch.entries, batch.tiles, kGpu).joins.empty());
 }
 
+TEST(PlannerTest, WorkersAreLeftOutOnlyToEvenUpBlocksOfOneSize) {
+  const PlanOptions options{.kv_heads = 8, .block_rows = 128, .workers = 132, .min_share = 2};
+  const Batch decode = Decoding(std::vector(32, 64));
+  EXPECT_EQ(MakePlan(decode, decode.entries, decode.tiles, options).workers, 128);
+  Batch prompt = Decoding({128});
+  prompt.entries[0].queries = {0, 128 * kPageTokens};
+  EXPECT_EQ(MakePlan(prompt, prompt.entries, prompt.tiles, options).workers, 132);
+}
+
 TEST(PlannerTest, BlocksStayWholeIfTheyEndBeforeTheirSplitsWouldBeJoined) {
   const auto plan = [](int pages, int32_t join_cost) {
     const Batch batch = Decoding(std::vector(20, pages));
