@@ -115,23 +115,41 @@ TEST_P(AttentionTest, ANanOrAnOverflowSpoilsItsRowAndNoOtherSequence) {
   }
 }
 
-TEST_P(AttentionTest, AnOverflowLateInALongRunStillSpoilsItsRow) {
+TEST_P(AttentionTest, AnOverflowEarlyOrLateInARunSpoilsItsRow) {
   for (const auto& [dtype, query, key] : {std::tuple{kBf16, 1e30F, -1e30F},
                                           {kBf16, 0x1p100F, -0x1p40F},
                                           {kBf16, 0x1p20F, -0x1p120F},
                                           {kBf16, 1.0F, -INFINITY},
                                           {kFp16, 1.0F, -INFINITY}}) {
-    HostTensor& k = Filled(2048, 0, dtype);
-    k.Set(1500 * kDim, key);
-    if (std::isinf(key))
-      static_cast<uint16_t*>(k.mutable_view().data)[1500 * kDim] = dtype == kBf16 ? 0xFF80 : 0xFC00;
-    for (const DType values : {dtype, DType::kQ8}) {
-      const StateTensors state = Attend({{.q = Filled(70, query, dtype).view(),
-                                          .position = 2048,
-                                          .k = k.view(),
-                                          .v = Filled(2048, 1, dtype).view()}},
-                                        kFp32, /*workers=*/1, {.value_dtype = values, .poison = false});
-      EXPECT_TRUE(std::isnan(state.lse.Get(69))) << query << " times " << key << " with " << Name(values);
+    for (const auto& [keys, place] : {std::pair{2048, 1500}, {100, 0}}) {
+      HostTensor& k = Filled(keys, 0, dtype);
+      k.Set(place * kDim, key);
+      if (std::isinf(key))
+        static_cast<uint16_t*>(k.mutable_view().data)[place * kDim] = dtype == kBf16 ? 0xFF80 : 0xFC00;
+      for (const DType values : {dtype, DType::kQ8}) {
+        const StateTensors state = Attend({{.q = Filled(70, query, dtype).view(),
+                                            .position = keys,
+                                            .k = k.view(),
+                                            .v = Filled(keys, 1, dtype).view()}},
+                                          kFp32, /*workers=*/1, {.value_dtype = values, .poison = false});
+        EXPECT_TRUE(std::isnan(state.lse.Get(69)))
+            << query << " times " << key << " at " << place << " with " << Name(values);
+      }
+    }
+  }
+}
+
+TEST_P(AttentionTest, AQueryWhoseProductsAreAllMinusInfinityDoesNotPassForEmpty) {
+  for (const DType dtype : {kBf16, kFp16}) {
+    HostTensor& q = Filled(70, 1, dtype);
+    static_cast<uint16_t*>(q.mutable_view().data)[70 * kDim - 1] = dtype == kBf16 ? 0xFF80 : 0xFC00;
+    const TensorView ones = Filled(128, 1, dtype).view();
+    for (const DType format : {dtype, kFp8}) {
+      const StateTensors state =
+          Attend({{.q = q.view(), .position = 128, .k = ones, .v = ones}}, kFp32,
+                 /*workers=*/1, {.key_dtype = format, .value_dtype = format, .poison = false});
+      EXPECT_TRUE(std::isnan(state.lse.Get(69))) << Name(dtype) << " on " << Name(format);
+      EXPECT_FALSE(std::isnan(state.lse.Get(68))) << Name(dtype) << " on " << Name(format);
     }
   }
 }

@@ -243,6 +243,26 @@ TEST_P(FormatsTest, AQueryOfAnySizeIsRightAndAnInfiniteOneSpoilsOnlyItsRow) {
   }
 }
 
+TEST_P(FormatsTest, ScalesThatHoldForAStretchAndThenChangeAreEachApplied) {
+  // A token's first channel sets its scale, which is too large for float16. Queries are 0 there.
+  const auto stretches = [&](std::initializer_list<std::pair<int, float>> ends_and_sizes) {
+    HostTensor& tensor = Random({kBf16, 1050, 1, 128}, 1e4);
+    int token = 0;
+    for (const auto& [end, size] : ends_and_sizes) {
+      for (; token < end; ++token) tensor.Set(token * 128, size);
+    }
+    return tensor.view();
+  };
+  const TensorView k = stretches({{256, 6e4}, {512, 15e4}, {800, 6e4}, {1050, 9e4}});
+  const TensorView v = stretches({{384, 7e4}, {700, 20e4}, {1050, 7e4}});
+  for (const DType q_dtype : {kBf16, DType::kFloat8}) {
+    HostTensor& q = Random({q_dtype, 70, 1, 128});
+    for (int row = 0; row < 70; ++row) q.Set(row * 128, 0);
+    ExpectMatchesReference({{.q = q.view(), .position = 1050, .k = k, .v = v, .scale = 8e-6}}, /*workers=*/1,
+                           {.dtype = kBf16, .key_dtype = kFp8, .value_dtype = kFp8, .poison = false});
+  }
+}
+
 TEST_P(FormatsTest, AHiddenTokenOfAnySizeChangesNothing) {
   HostTensor& k = Random({kBf16, 100, 1, kDim});
   HostTensor& v = Random(k.shape(), 0.01);

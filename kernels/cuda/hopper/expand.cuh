@@ -66,7 +66,7 @@ class Expander {
       const uint32_t narrow = PackPair<DType::kFloat16>(scale, scale);
       const bool fits =
           !whole && WidenPair(DType::kFloat16, narrow).x == scale && scale >= 0x1p-17F && scale <= 128;
-      factor = fits || scale == 0 ? 1 : scale;
+      factor = fits ? 1 : scale;
 #pragma unroll
       for (uint32_t& pair : multipliers.blocks) pair = fits ? narrow : kOnes;
     } else {

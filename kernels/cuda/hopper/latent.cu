@@ -195,7 +195,8 @@ class Leader {
     const LatentScales& scales = shared_.scales[index_ % kLabels];
     const auto factors = FactorsIf<kFloat8>(scales);
     const auto gains = FactorsIf<(kFloat8 && kOperand == DType::kBFloat16)>(scales);
-    auto terms = softmax.Read(label, nullptr, factors);
+    softmax.TakeFactors(nullptr, factors);
+    auto terms = softmax.Read(label.masked != 0);
     shared_.pair.Meet(kMailTaken);
     AwaitProducts<0>(scores);
     shared_.rope_barriers.Release(index_);
@@ -207,7 +208,7 @@ class Leader {
       });
     }
     softmax.Prepare(scores, terms, label, nullptr, factors);
-    if (kFirst || !softmax.MayKeepLevels(terms) ||
+    if (kFirst || !softmax.MayKeepLevels() ||
         !softmax.TryAdd<kOperand>(scores, terms, gains, weights_, [](int) {}))
       softmax.Add<kOperand>(scores, terms, factors, gains, weights_, [&](float2 decay) {
         if (!kFirst) output.Rescale(decay);

@@ -41,15 +41,17 @@ struct LatentScales {
     if (exact && Lane() == 0) factors.quarters[GroupWarp()] = kGains;
   }
 
-  __device__ __forceinline__ float Common() const {
-    return factors.Common() == kGains ? 1 : factors.Common();
+  __device__ __forceinline__ bool AreGains() const {
+    const int4 all = reinterpret_cast<const int4&>(factors.quarters);
+    return (all.x & all.y & all.z & all.w) < 0;
   }
+  __device__ __forceinline__ float Common() const { return AreGains() ? 1 : factors.Common(); }
   __device__ __forceinline__ float Of(int eighth, int column) const { return factors.Of(eighth, column); }
   __device__ __forceinline__ float Gain(int eighth, int column) const {
-    return factors.Common() == kGains ? Of(eighth, column) : 1;
+    return AreGains() ? Of(eighth, column) : 1;
   }
 
-  static constexpr float kGains = -1;  // No scale is.
+  static constexpr float kGains = -1;  // No other quarter is negative.
   Factors<1> factors;
 };
 

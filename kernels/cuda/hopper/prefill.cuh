@@ -30,8 +30,9 @@ class PrefillConsumer {
     Score();
     AwaitProducts<0>(scores_);
     while (true) {
+      last_item_ = cursor_.last();
       query_factors = AttendItem(query_factors);
-      if (cursor_.last()) return;
+      if (last_item_) return;
       cursor_.NextItem();
     }
   }
@@ -39,9 +40,6 @@ class PrefillConsumer {
  private:
   static constexpr int kTurnBarriers = 1;
   static constexpr int kGroupBarriers = kTurnBarriers + Config::kConsumers;
-
-  // Up to this many, looking at the scores costs less than at the queries.
-  static constexpr int kFewSteps = 3;
 
   // Values are added in halves, so that the first half of the next weights can be written sooner.
   static constexpr int kParts = Config::kTight ? 1 : 2;
@@ -54,10 +52,7 @@ class PrefillConsumer {
   // Queries::Finish().
   __device__ __forceinline__ float2 AttendItem(float2 query_factors) {
     const int steps = StepsOf<Config::kStepTiles>(cursor_.tiles());
-    // Products of codes are finite. An expanding kernel may also be given keys in float16.
-    const bool wary = Config::kKeyFactors ? IsHalf(params_.pool.shape.key_dtype)
-                                          : steps <= kFewSteps || queries_.MayOverflow();
-    RowSoftmax softmax(params_, cursor_, rank_ * kGroupRows, query_factors, wary);
+    RowSoftmax softmax(params_, cursor_, rank_ * kGroupRows, query_factors, queries_.MayOverflow());
     RowOutput output(params_);
     AttendSteps(softmax, output, steps);
     shared_.value_barriers.AwaitFull(index_ - 1);
@@ -65,7 +60,7 @@ class PrefillConsumer {
     // After the last item these scores are of nothing, but a product that may not start would stall the
     // others.
     query_factors = queries_.Finish(kGroupBarriers + rank_);
-    if (!cursor_.last()) shared_.key_barriers.AwaitFull(index_);
+    if (!last_item_) shared_.key_barriers.AwaitFull(index_);
     Score();
     AwaitValues<1>(output);
     output.Store(cursor_, {rank_ * kGroupRows, 0}, softmax.levels(), softmax.RowSums(),
@@ -76,7 +71,8 @@ class PrefillConsumer {
 
   // From the item's first products to its last weights.
   __device__ __forceinline__ void AttendSteps(RowSoftmax& softmax, RowOutput& output, int steps) {
-    Terms terms = softmax.Read(label().step, label().key_factors(), label().value_factors());
+    TakeFactors(softmax, label().OwnQuarter());
+    Terms terms = softmax.Read(label().step.masked != 0);
     Prepare(softmax, terms, steps == 1);
     softmax.template Add<Config::kValueType>(scores_, terms, label().value_factors(), nullptr, weights_,
                                              [](float2) {});
@@ -88,7 +84,7 @@ class PrefillConsumer {
         ++index_;
         if (++step == steps) return;
         terms = Advance(softmax, output, step + 1 == steps);
-        if (RowOutput::MayPromote(step) | !softmax.MayKeepLevels(terms)) {
+        if (RowOutput::MayPromote(step) | !softmax.MayKeepLevels()) {
           if constexpr (!Config::kTight) AwaitValues<0>(output);
           break;
         }
@@ -101,20 +97,28 @@ class PrefillConsumer {
   }
 
   // Computes and prepares the scores of a step, and adds the values of the one before.
-  __device__ __forceinline__ Terms Advance(const RowSoftmax& softmax, RowOutput& output, bool last_step) {
+  __device__ __forceinline__ Terms Advance(RowSoftmax& softmax, RowOutput& output, bool last_step) {
     const bool has_values = shared_.value_barriers.IsFull(index_ - 1);
     shared_.key_barriers.AwaitFull(index_);
-    Terms terms = softmax.Read(label().step, label().key_factors(), label().value_factors());
+    const bool masked = label().step.masked != 0;
+    const uint32_t quarter = label().OwnQuarter();
     Meet(kTurnBarriers + rank_, 2);
     Score();
     if (!has_values) shared_.value_barriers.AwaitFull(index_ - 1);
     AddValues(output, kParts);
     PassTurn();
+    if (Config::kExpands && __any_sync(kAllLanes, quarter != quarter_)) TakeFactors(softmax, quarter);
+    Terms terms = softmax.Read(masked);
     constexpr int kPending = Config::kTight ? 0 : kParts;
     AwaitProducts<kPending>(scores_);
     if constexpr (kPending == 0) AwaitValues<0>(output);
     Prepare(softmax, terms, last_step);
     return terms;
+  }
+
+  __device__ __forceinline__ void TakeFactors(RowSoftmax& softmax, uint32_t quarter) {
+    softmax.TakeFactors(label().key_factors(), label().value_factors());
+    quarter_ = quarter;
   }
 
   // Waits until an eighth of the weights is no longer being read.
@@ -140,8 +144,8 @@ class PrefillConsumer {
   // Once the step's products are there.
   __device__ __forceinline__ void Prepare(const RowSoftmax& softmax, Terms& terms, bool last_step) {
     shared_.key_barriers.Release(index_);
-    if (!last_step & terms.usual) return;
-    if (last_step && !cursor_.last()) queries_.Start(cursor_.next_item());
+    if (!last_step & !terms.masked & softmax.IsUsual()) return;
+    if (last_step && !last_item_) queries_.Start(cursor_.next_item());
     softmax.Prepare(scores_, terms, label().step, label().key_factors(), label().value_factors());
   }
 
@@ -163,6 +167,8 @@ class PrefillConsumer {
   ItemCursor cursor_;
   const typename Config::GroupQueries queries_;
   uint32_t index_ = 0;  // Of the step, among all the worker's.
+  uint32_t quarter_;    // Label::OwnQuarter() of the factors that the softmax has.
+  bool last_item_;      // Asking the cursor takes a shuffle.
   Sums<Config::kTokens> scores_;
   Pairs<Config::kTokens> weights_;
 };

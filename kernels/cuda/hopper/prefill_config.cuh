@@ -52,12 +52,22 @@ struct PrefillConfig {
   static constexpr int kRawValueStages = kKeyFeed == Feed::kExpanded ? 1 : 2;
 
   struct Label {
-    __device__ __forceinline__ auto key_factors() const { return FactorsIf<kKeyFactors>(keys); }
-    __device__ __forceinline__ auto value_factors() const { return FactorsIf<kValueFactors>(values); }
+    __device__ __forceinline__ auto key_factors() const {
+      return FactorsIf<kKeyFactors>(factors[PoolLayout::kKeys]);
+    }
+    __device__ __forceinline__ auto value_factors() const {
+      return FactorsIf<kValueFactors>(factors[PoolLayout::kValues]);
+    }
+
+    // A warp's lanes share out the quarters of the factors, so that one load shows whether any has changed.
+    __device__ __forceinline__ uint32_t OwnQuarter() const {
+      if constexpr (!kExpands) return 0;
+      const uint32_t plane = kKeyFactors && kValueFactors ? Lane() / kGroupWarps % 2 : kValueFactors;
+      return __float_as_uint(factors[plane].quarters[Lane() % kGroupWarps]);
+    }
 
     Step<kStepTiles> step;
-    Factors<kStepTiles> keys;
-    Factors<kStepTiles> values;
+    Factors<kStepTiles> factors[2];  // By plane.
   };
 
   struct Shared {

@@ -55,7 +55,7 @@ class ExpandingProducer {
       typename ValueExpander::Scales multipliers{};
       if (has_keys) {
         if constexpr (Config::kValueFactors)
-          multipliers = Values(0).Split(value_scales_, Label(index).values);
+          multipliers = Values(0).Split(value_scales_, Label(index).factors[PoolLayout::kValues]);
         FeedKeys(index);
         more = FetchKeys();
       } else {
@@ -109,7 +109,8 @@ class ExpandingProducer {
   __device__ __forceinline__ void FeedKeys(uint32_t index) {
     typename KeyExpander::Scales multipliers{};
     if constexpr (Config::kKeyFactors)
-      multipliers = keys_.Split(key_scales_, Label(index).keys, Config::kKeyFeed == Feed::kFloat8);
+      multipliers = keys_.Split(key_scales_, Label(index).factors[PoolLayout::kKeys],
+                                Config::kKeyFeed == Feed::kFloat8);
     if (OnDuty(index)) {
       const auto step = cursor_.step();
       if (Lane() == 0) Label(index).step = step;

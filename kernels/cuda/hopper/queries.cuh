@@ -52,7 +52,7 @@ class Queries {
     float2 factors{1, 1};
     if (Widens()) {
       Widen();
-    } else if (kOperand == DType::kFloat16 && params_.pool.shape.dtype == DType::kBFloat16) {
+    } else if (Narrows()) {
       factors = {FitToFloat16(0), FitToFloat16(1)};
     }
     cutlass::arch::fence_view_async_shared();
@@ -60,18 +60,24 @@ class Queries {
     return factors;
   }
 
-  // After Finish(): whether a product of the warp's rows with 16-bit keys could overflow. In float16 only an
-  // infinite query could, and that shows in the first step.
+  // After Finish(): whether a product of the warp's rows could be infinite.
   __device__ __forceinline__ bool MayOverflow() const {
-    const uint32_t holds_huge = *params_.pool.holds_huge;
-    const bool huge_query = kOperand == DType::kBFloat16 && fmaxf(OwnLargest(0), OwnLargest(1)) >= kHugeQuery;
-    return __any_sync(kAllLanes, huge_query | (holds_huge != 0));
+    // Codes are finite, and an infinite query that is narrowed gets a factor of NaN.
+    if (!IsHalf(kOperand) || Narrows()) return false;
+    const bool huge_keys = IsHalf(params_.pool.shape.key_dtype) & (*params_.pool.holds_huge != 0);
+    LargestPower largest(kOperand);
+#pragma unroll 8
+    for (int i = 0; i < kChunks / 2; ++i) largest.Add(SharedAt<uint4>(OwnAt(i % 2, i / 2)));
+    return __any_sync(kAllLanes, (largest.value() >= kHugeQuery) | huge_keys);
   }
 
  private:
   static constexpr int kChunks = kPanels * 8;
 
   __device__ __forceinline__ bool Widens() const { return IsHalf(kOperand) && params_.float8_queries; }
+  __device__ __forceinline__ bool Narrows() const {
+    return kOperand == DType::kFloat16 && params_.pool.shape.dtype == DType::kBFloat16;
+  }
 
   __device__ __forceinline__ uint32_t At(int which, int chunk) const {
     return buffer_ + ChunkOffset(kGroupRows, GroupRow(which), chunk);

@@ -43,15 +43,16 @@ struct Levels {
 // which spares it the search for the highest score and the rescaling, and only checks that its weights stayed
 // small. A value's factor joins its score, so that probability times factor is what has to fit 16 bits.
 //
-// A step is Read(), then Prepare() unless it is usual, then TryAdd() or Add(). `keys`, `values` and `gains`
-// point to Factors, or are nullptr. Gains are values' factors that simply multiply the weights.
+// A step is TakeFactors() if they have changed, Read(), Prepare() unless it is usual, then TryAdd() or Add().
+// `keys`, `values` and `gains` point to Factors, or are nullptr. Gains are values' factors that simply
+// multiply the weights.
 template <int kStepTiles>
 class Softmax {
  public:
   static constexpr int kTokens = kStepTiles * kPageTokens;
 
   // The warpgroup's rows start at `first_row` of the block. `query_factors` are from Queries::Finish().
-  // Unless `wary`, products can overflow only if those of the first step do.
+  // Unless `wary`, no product is infinite.
   __device__ __forceinline__ Softmax(const AttendParams& params, const ItemCursor& cursor, int first_row,
                                      float2 query_factors, bool wary)
       : params_(params), cursor_(cursor), first_row_(first_row) {
@@ -74,29 +75,34 @@ class Softmax {
     float slopes[2];  // NaN if the keys' factors differ.
     float shift;
     float share;  // Of a weight in the softmax's denominator.
-    bool uneven;  // Whether the values' factors differ. Then `shift` and `share` are void.
     bool masked;
-    bool usual;
   };
 
+  // They hold for the later steps too, until it is called again.
   template <class Keys, class Values>
-  __device__ __forceinline__ Terms Read(const Step<kStepTiles>& step, Keys keys, Values values) const {
-    Terms terms{{scales_[0], scales_[1]}, 0, 1, false, step.masked != 0, false};
-    terms.usual = (cares_ | step.masked) == 0;
+  __device__ __forceinline__ void TakeFactors(Keys keys, Values values) {
+    cares_ &= ~(kUnevenKeys | kUnevenValues);
     if constexpr (kHas<Keys>) {
-      const float factor = keys->Common();
-      for (float& slope : terms.slopes) slope *= factor;
-      terms.usual &= !isnan(factor);
+      key_factor_ = keys->Common();
+      if (__any_sync(kAllLanes, isnan(key_factor_))) cares_ |= kUnevenKeys;
     }
     if constexpr (kHas<Values>) {
       const float factor = values->Common();
-      terms.shift = __log2f(factor);
-      terms.share = __fdividef(1, factor);
-      terms.uneven = isnan(factor);
-      terms.usual &= !terms.uneven;
+      shift_ = __log2f(factor);
+      share_ = __fdividef(1, factor);
+      if (__any_sync(kAllLanes, isnan(factor))) cares_ |= kUnevenValues;
     }
-    return terms;
   }
+
+  __device__ __forceinline__ Terms Read(bool masked) const {
+    return {.slopes = {scales_[0] * key_factor_, scales_[1] * key_factor_},
+            .shift = shift_,
+            .share = share_,
+            .masked = masked};
+  }
+
+  // Whether an unmasked step needs no Prepare(), and MayKeepLevels().
+  __device__ __forceinline__ bool IsUsual() const { return cares_ == 0; }
 
   // Applies the mask, and whatever else the terms cannot express.
   template <class Keys, class Values>
@@ -104,15 +110,15 @@ class Softmax {
                                           Keys keys, Values values) const {
     // An infinite score would pass for a masked key, which is harmless only beside finite ones.
     const float steepest = (cares_ & kUnsettled) != 0 ? 1 : FLT_MAX;
-    bool linear = ((cares_ & kRuled) == 0) & !terms.uneven;
+    bool linear = (cares_ & (kRuled | kUnevenValues)) == 0;
     for (const float slope : terms.slopes) linear &= (slope > 0) & (slope <= steepest);
-    if ((cares_ & kRuled) == 0 && (cares_ & (kWary | kUnsettled)) != 0) linear &= !Overflowed(scores);
+    if ((cares_ & (kRuled | kWary)) == kWary) linear &= !Overflowed(scores);
     if (!__all_sync(kAllLanes, linear)) ApplyRules(scores, terms, step, keys, values);
     if (terms.masked) ApplyMask(scores, step);
   }
 
-  __device__ __forceinline__ bool MayKeepLevels(const Terms& terms) const {
-    return ((cares_ & (kUnsettled | kBiased)) == 0) & !terms.uneven;
+  __device__ __forceinline__ bool MayKeepLevels() const {
+    return (cares_ & (kUnsettled | kBiased | kUnevenValues)) == 0;
   }
 
   // Only if MayKeepLevels(). Fails if the weights come out too large. It calls await_eighth(i) before it
@@ -150,7 +156,7 @@ class Softmax {
 
     const float levels[2] = {ZeroIfEmpty(levels_.rows.x), ZeroIfEmpty(levels_.rows.y)};
     const auto exponent = [&](float score, int which) { return score - levels[which]; };
-    if (!terms.uneven) {
+    if (!kHas<Values> || (cares_ & kUnevenValues) == 0) {
       Count(Exponentiate<kOperand>(
                 scores, gains, weights, exponent, [](int, int) { return 1.0F; }, [](int) {}),
             terms.share);
@@ -166,9 +172,11 @@ class Softmax {
  private:
   // Why a warp's steps may not be usual.
   static constexpr uint32_t kWary = 1;
-  static constexpr uint32_t kRuled = 2;      // Scores are more than products times a positive scale.
-  static constexpr uint32_t kBiased = 4;     // By ALiBi, so that they keep rising.
-  static constexpr uint32_t kUnsettled = 8;  // A level is empty, or not fine.
+  static constexpr uint32_t kRuled = 2;          // Scores are more than products times a positive scale.
+  static constexpr uint32_t kBiased = 4;         // By ALiBi, so that they keep rising.
+  static constexpr uint32_t kUnsettled = 8;      // A level is empty, or not fine.
+  static constexpr uint32_t kUnevenKeys = 16;    // Their factors differ from token to token.
+  static constexpr uint32_t kUnevenValues = 32;  // Then the terms' `shift` and `share` are void.
 
   // A larger level is too coarse for a fused multiply-add to cancel it.
   static constexpr float kFineLevel = 0x1p20F;
@@ -275,7 +283,7 @@ class Softmax {
   __device__ __forceinline__ void ApplyRules(Sums<kTokens>& scores, Terms& terms,
                                              const Step<kStepTiles>& step, Keys keys, Values values) const {
     if constexpr (kHas<Keys>) {
-      if (isnan(keys->Common())) {
+      if ((cares_ & kUnevenKeys) != 0) {
         ForEach(scores,
                 [&](float& score, int eighth, int, int column) { score *= keys->Of(eighth, column); });
         terms.slopes[0] = scales_[0], terms.slopes[1] = scales_[1];
@@ -291,7 +299,7 @@ class Softmax {
     }
     if ((cares_ & kBiased) != 0) AddAlibi(scores, step);
     if constexpr (kHas<Values>) {
-      if (!terms.uneven) return;
+      if ((cares_ & kUnevenValues) == 0) return;
       ForEach(scores, [&](float& score, int eighth, int, int column) {
         score += __log2f(values->Of(eighth, column));
       });
@@ -317,6 +325,9 @@ class Softmax {
   const ItemCursor& cursor_;
   const int first_row_;
   float scales_[2];
+  float key_factor_ = 1;
+  float shift_ = 0;
+  float share_ = 1;
   uint32_t cares_;
   Levels levels_;
   float sums_[2] = {};  // Of this lane's columns.

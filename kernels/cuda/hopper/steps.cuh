@@ -32,13 +32,16 @@ struct alignas(16) TokenRun {
   int count;  // May be negative.
 };
 
-// What the rows of a step's keys, or of its values, are still to be multiplied by.
+// What the rows of a step's keys, or of its values, are still to be multiplied by. A row of zeros, such as
+// follows a short tile's tokens, can take any factor. It is given as 0, and leaves the others even.
 template <int kStepTiles>
 struct alignas(16) Factors {
   // NaN unless all are equal.
   __device__ __forceinline__ float Common() const {
-    const float4 all = reinterpret_cast<const float4&>(quarters);
-    return all.x == all.y && all.x == all.z && all.x == all.w ? all.x : NAN;
+    const uint4 all = reinterpret_cast<const uint4&>(quarters);
+    const uint32_t highest = max(__vimax3_u32(all.x, all.y, all.z), all.w);
+    const uint32_t lowest = min(__vimin3_u32(all.x - 1, all.y - 1, all.z - 1), all.w - 1) + 1;  // But for 0.
+    return highest == 0 ? 1 : (lowest == highest ? __uint_as_float(highest) : NAN);
   }
 
   // That of one of the calling lane's columns of a product.
@@ -49,9 +52,10 @@ struct alignas(16) Factors {
 
   // Each warp of a group writes its quarter.
   __device__ __forceinline__ void Write(int token, float factor) {
-    if (Lane() < kStepTiles * kPageTokens / kGroupWarps) tokens[token] = factor;
-    const bool even = __all_sync(kAllLanes, factor == Uniform(factor));
-    if (Lane() == 0) quarters[GroupWarp()] = even ? factor : NAN;
+    if (Lane() < kStepTiles * kPageTokens / kGroupWarps) tokens[token] = factor == 0 ? 1 : factor;
+    const float highest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(factor)));
+    const bool even = __all_sync(kAllLanes, (factor == highest) | (factor == 0));
+    if (Lane() == 0) quarters[GroupWarp()] = even ? highest : NAN;
   }
 
   float quarters[kGroupWarps];  // The same as Common(), for each quarter of the rows.
