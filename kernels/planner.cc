@@ -10,6 +10,9 @@ namespace {
 // A worker takes up to this share more than its due rather than split a block, since splits need a join.
 constexpr int64_t kSlackDivisor = 24;
 
+// The rounds of blocks in which short ones fill the gaps that long ones leave.
+constexpr size_t kLastRounds = 4;
+
 // A share that never ends.
 constexpr int64_t kNoShare = INT64_MAX / 2;
 
@@ -60,11 +63,10 @@ std::vector<WorkItem> ListBlocks(const Batch& batch, std::span<const BatchEntry>
 
 // Short blocks go last, where they fill the gaps that would otherwise take splits.
 void EndWithShortBlocks(std::span<WorkItem> blocks, int32_t workers) {
-  constexpr size_t kRounds = 4;
   const auto size_class = [](const WorkItem& item) {
     return std::bit_width(static_cast<uint32_t>(item.tiles));
   };
-  const auto last = blocks.last(std::min(blocks.size(), kRounds * workers));
+  const auto last = blocks.last(std::min(blocks.size(), kLastRounds * workers));
   if (!std::ranges::is_sorted(last, std::greater(), size_class))
     std::ranges::stable_sort(last, std::greater(), size_class);
 }
@@ -84,7 +86,7 @@ int32_t PartTiles(const Batch& batch, const BatchEntry& entry, const PlanOptions
          options.step_tiles;
 }
 
-// For blocks of about one size: leaves a few workers out if the rest then get as many each, and end together.
+// Leaves a few workers out if the rest then get the same number of blocks, and so tend to end together.
 int32_t EvenWorkers(int64_t blocks, int32_t workers) {
   const int64_t rounds = std::max<int64_t>(1, CeilDiv<int64_t>(blocks, workers));
   const auto even = static_cast<int32_t>(CeilDiv(blocks, rounds));
@@ -196,8 +198,10 @@ Plan MakePlan(const Batch& batch, std::span<const BatchEntry> entries, std::span
     cost += Cost(block, options);
     dearest = std::max(dearest, Cost(block, options));
   }
-  const bool alike = dearest * std::ssize(blocks) <= cost + cost / kSlackDivisor;
-  const int32_t workers = alike ? EvenWorkers(std::ssize(blocks), options.workers) : options.workers;
+  // Many blocks of different sizes come out even on any number of workers.
+  const bool varied = blocks.size() > kLastRounds * options.workers &&
+                      dearest * std::ssize(blocks) > cost + cost / kSlackDivisor;
+  const int32_t workers = varied ? options.workers : EvenWorkers(std::ssize(blocks), options.workers);
   // Each worker may pay for one more item than there are blocks: the part that it splits off.
   const int64_t share =
       std::max<int64_t>(CeilDiv<int64_t>(cost, workers), options.min_share) + options.item_cost;

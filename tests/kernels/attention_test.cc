@@ -146,7 +146,7 @@ TEST_P(AttentionTest, AQueryWhoseProductsAreAllMinusInfinityDoesNotPassForEmpty)
     const TensorView ones = Filled(128, 1, dtype).view();
     for (const DType format : {dtype, kFp8}) {
       const StateTensors state =
-          Attend({{.q = q.view(), .position = 128, .k = ones, .v = ones}}, kFp32,
+          Attend({{.q = q.view(), .position = 128, .k = ones, .v = ones, .scale = 0.125}}, kFp32,
                  /*workers=*/1, {.key_dtype = format, .value_dtype = format, .poison = false});
       EXPECT_TRUE(std::isnan(state.lse.Get(69))) << Name(dtype) << " on " << Name(format);
       EXPECT_FALSE(std::isnan(state.lse.Get(68))) << Name(dtype) << " on " << Name(format);

@@ -61,13 +61,15 @@ TEST(PlannerTest, SequencesThatNearlyFitAreNotSplit) {
   EXPECT_TRUE(MakePlan(batch, batch.entries, batch.tiles, kGpu).joins.empty());
 }
 
-TEST(PlannerTest, WorkersAreLeftOutOnlyToEvenUpBlocksOfOneSize) {
+TEST(PlannerTest, WorkersAreLeftOutOnlyToEvenUpFewBlocksOrBlocksOfOneSize) {
   const PlanOptions options{.kv_heads = 8, .block_rows = 128, .workers = 132, .min_share = 2};
-  const Batch decode = Decoding(std::vector(32, 64));
+  const Batch decode = Decoding(std::vector(128, 64));
   EXPECT_EQ(MakePlan(decode, decode.entries, decode.tiles, options).workers, 128);
   Batch prompt = Decoding({128});
   prompt.entries[0].queries = {0, 128 * kPageTokens};
   EXPECT_EQ(MakePlan(prompt, prompt.entries, prompt.tiles, options).workers, 132);
+  prompt.entries[0].queries = {0, 16 * kPageTokens};
+  EXPECT_LE(MakePlan(prompt, prompt.entries, prompt.tiles, options).workers, 128);
 }
 
 TEST(PlannerTest, BlocksStayWholeIfTheyEndBeforeTheirSplitsWouldBeJoined) {
