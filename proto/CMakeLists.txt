@@ -9,8 +9,7 @@ add_custom_command(
   OUTPUT ${generated_sources} ${generated_headers}
   COMMAND protobuf::protoc --cpp_out=${generated_dir} ${proto_files}
   DEPENDS ${proto_files}
-  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
-  CODEGEN)
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 set_source_files_properties(${generated_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # Their names clash.
 
 find_package(OpenSSL REQUIRED)

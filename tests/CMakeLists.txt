@@ -14,8 +14,7 @@ add_custom_command(
   OUTPUT ${stub_sources}
   COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR}/proto --grpc_out=${generated_dir}
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${proto_files}
-  DEPENDS ${proto_files}
-  CODEGEN)
+  DEPENDS ${proto_files})
 add_library(shardattn_stock_stubs STATIC ${stub_sources})
 target_compile_options(shardattn_stock_stubs PRIVATE -O0)
 target_include_directories(shardattn_stock_stubs SYSTEM PUBLIC ${generated_dir})
