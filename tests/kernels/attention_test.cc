@@ -124,8 +124,7 @@ TEST_P(AttentionTest, AnOverflowEarlyOrLateInARunSpoilsItsRow) {
     for (const auto& [keys, place] : {std::pair{2048, 1500}, {100, 0}}) {
       HostTensor& k = Filled(keys, 0, dtype);
       k.Set(place * kDim, key);
-      if (std::isinf(key))
-        static_cast<uint16_t*>(k.mutable_view().data)[place * kDim] = dtype == kBf16 ? 0xFF80 : 0xFC00;
+      if (std::isinf(key)) SetMinusInfinity(k, place * kDim);
       for (const DType values : {dtype, DType::kQ8}) {
         const StateTensors state = Attend({{.q = Filled(70, query, dtype).view(),
                                             .position = keys,
@@ -142,7 +141,7 @@ TEST_P(AttentionTest, AnOverflowEarlyOrLateInARunSpoilsItsRow) {
 TEST_P(AttentionTest, AQueryWhoseProductsAreAllMinusInfinityDoesNotPassForEmpty) {
   for (const DType dtype : {kBf16, kFp16}) {
     HostTensor& q = Filled(70, 1, dtype);
-    static_cast<uint16_t*>(q.mutable_view().data)[70 * kDim - 1] = dtype == kBf16 ? 0xFF80 : 0xFC00;
+    SetMinusInfinity(q, 70 * kDim - 1);
     const TensorView ones = Filled(128, 1, dtype).view();
     for (const DType format : {dtype, kFp8}) {
       const StateTensors state =

@@ -235,7 +235,7 @@ TEST_P(FormatsTest, AQueryOfAnySizeIsRightAndAnInfiniteOneSpoilsOnlyItsRow) {
             .q = q.view(), .position = 100, .k = k.view(), .v = v.view(), .scale = 0.125F / size};
         const PoolOptions pool{.dtype = dtype, .key_dtype = format, .value_dtype = format};
         ExpectMatchesReference({problem}, 0, pool);
-        static_cast<uint16_t*>(q.mutable_view().data)[3 * kDim - 1] = dtype == kBf16 ? 0xFF80 : 0xFC00;
+        SetMinusInfinity(q, 3 * kDim - 1);
         const StateTensors state = Attend({problem}, kFp32, 0, pool);
         for (int row = 0; row < queries; ++row) EXPECT_EQ(std::isnan(state.lse.Get(row)), row == 2) << row;
       }

@@ -15,6 +15,11 @@ inline constexpr int kDim = 64;
 // Numbers of queries that take one head to the kernel for few rows, and to the one for many.
 inline constexpr int kFewAndMany[] = {1, 70};
 
+// For a 16-bit tensor, in which Set() would store NaN.
+inline void SetMinusInfinity(HostTensor& tensor, int64_t index) {
+  static_cast<uint16_t*>(tensor.mutable_view().data)[index] = tensor.shape().dtype == kBf16 ? 0xFF80 : 0xFC00;
+}
+
 class KernelTest : public BackendTest {
  protected:
   // The tensors live as long as the test.
