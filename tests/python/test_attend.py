@@ -122,7 +122,7 @@ def test_float8_inputs_with_scales(new_cache, device):
     )
     expected = reference(q.float() * 0.5, k.float().cpu() * torch.tensor([[0.25], [2.0]]), v.float() * 3)[0]
     assert out.dtype == torch.bfloat16
-    assert error(out, expected) < 0.03  # With float8 Q, a GPU rounds the probabilities to float8 too.
+    assert_close(out, expected)
 
 
 def test_latent_cache(new_cache, device):
